@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+# More flags for `vllm serve`, such as ARGS="--port 8001".
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+# The environment's programs, such as ninja, serve torch's compiler too.
+export PATH := $(BIN):$(PATH)
+
+.PHONY: install demo serve test test-full lint check-patches stock clean
+
+install:
+	@$(PYTHON) -m tools.install $(VENV)
+
+demo: install
+	$(BIN)/python examples/demo.py $(MODEL)
+
+serve: install
+	$(BIN)/vllm serve $(MODEL) --enable-poc --host 127.0.0.1 \
+		--kv-cache-memory-bytes 2G $(ARGS)
+
+test: install lint
+	$(BIN)/pytest
+
+test-full: install
+	$(BIN)/pytest -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+check-patches: install
+	$(BIN)/python -m tools.patches check
+
+# Plain vLLM with only the patches that make the CPU flavour run.
+stock:
+	@POC_BUILD_STOCK=1 $(PYTHON) -m tools.install .venv-stock
+
+clean:
+	rm -rf .venv .venv-stock dist

@@ -1,0 +1,54 @@
+// The kernels as torch.ops.poc.*. vllm/poc/kernels checks shapes and bounds first.
+#include <ATen/core/Tensor.h>
+#include <torch/library.h>
+
+#include "kernels.h"
+
+namespace poc {
+namespace {
+
+template <typename Body>
+void for_dtype(const at::Tensor& tensor, Body body) {
+  switch (tensor.scalar_type()) {
+    case at::kFloat:
+      return body(Float32{});
+    case at::kHalf:
+      return body(Float16{});
+    case at::kBFloat16:
+      return body(BFloat16{});
+    default:
+      TORCH_CHECK(false, "PoC kernels do not support ", tensor.scalar_type());
+  }
+}
+
+template <typename Dtype>
+typename Dtype::Stored* data(const at::Tensor& tensor) {
+  TORCH_CHECK(tensor.is_contiguous(), "PoC kernels need contiguous tensors");
+  return static_cast<typename Dtype::Stored*>(tensor.data_ptr());
+}
+
+void fill_normal_op(const at::Tensor& out, const at::Tensor& spans) {
+  TORCH_CHECK(spans.is_contiguous() && spans.size(1) * sizeof(int64_t) == sizeof(Span));
+  const auto* rows = reinterpret_cast<const Span*>(spans.const_data_ptr<int64_t>());
+  for_dtype(out, [&]<typename Dtype>(Dtype) {
+    fill_normal<Dtype>(data<Dtype>(out), rows, spans.size(0));
+  });
+}
+
+void reflect_op(const at::Tensor& out, const at::Tensor& x, const at::Tensor& v) {
+  for_dtype(x, [&]<typename Dtype>(Dtype) {
+    reflect<Dtype>(data<Dtype>(out), data<Dtype>(x), data<Dtype>(v), x.numel() / v.numel(),
+                   v.numel());
+  });
+}
+
+}  // namespace
+
+TORCH_LIBRARY(poc, library) {
+  library.def("fill_normal(Tensor(a!) out, Tensor spans) -> ()");
+  library.impl("fill_normal", c10::kCPU, fill_normal_op);
+  library.def("reflect(Tensor(a!) out, Tensor x, Tensor v) -> ()");
+  library.impl("reflect", c10::kCPU, reflect_op);
+}
+
+}  // namespace poc

@@ -1,0 +1,72 @@
+// Eight float32 lanes, moved to and from each model dtype with round-to-nearest-even.
+#pragma once
+
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+
+namespace poc {
+
+constexpr int64_t kLanes = 8;
+
+struct Float32 {
+  using Stored = float;
+  static __m256 load(const Stored* from) { return _mm256_loadu_ps(from); }
+  static __m256 round(__m256 x) { return x; }
+  static void store(Stored* to, __m256 x) { _mm256_storeu_ps(to, x); }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  static __m128i narrow(__m256 x) { return _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+  static __m256 load(const Stored* from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+  static __m256 round(__m256 x) { return _mm256_cvtph_ps(narrow(x)); }
+  static void store(Stored* to, __m256 x) {
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(to), narrow(x));
+  }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+  // The high half is the rounded value. NaNs survive: those that come from bfloat16
+  // values, or that x86 makes, have an empty low half, so nothing carries.
+  static __m256i biased(__m256 x) {
+    const __m256i bits = _mm256_castps_si256(x);
+    const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
+    return _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd);
+  }
+  static __m256 load(const Stored* from) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+  }
+  static __m256 round(__m256 x) {
+    return _mm256_castsi256_ps(_mm256_and_si256(biased(x), _mm256_set1_epi32(~0xFFFF)));
+  }
+  static void store(Stored* to, __m256 x) {
+    const __m256i high = _mm256_srli_epi32(biased(x), 16);
+    _mm_storeu_si128(
+        reinterpret_cast<__m128i*>(to),
+        _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1)));
+  }
+};
+
+// The first `count` elements; the other lanes are zero.
+template <typename Dtype>
+__m256 load_first(const typename Dtype::Stored* from, int64_t count) {
+  typename Dtype::Stored padded[kLanes] = {};
+  std::memcpy(padded, from, count * sizeof *from);
+  return Dtype::load(padded);
+}
+
+// Lanes [begin, end), written from `to` onwards.
+template <typename Dtype>
+void store_lanes(typename Dtype::Stored* to, __m256 x, int64_t begin, int64_t end) {
+  typename Dtype::Stored all[kLanes];
+  Dtype::store(all, x);
+  std::memcpy(to, all + begin, (end - begin) * sizeof *to);
+}
+
+}  // namespace poc

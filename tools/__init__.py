@@ -1,0 +1,1 @@
+"""The build's helpers and the patch workflow. Nothing here is installed."""

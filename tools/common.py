@@ -1,0 +1,64 @@
+"""Paths, the upstream pin, and the error that ends a build with one message."""
+
+import hashlib
+import os
+import shutil
+import subprocess
+import tomllib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class BuildError(SystemExit):
+    """Exits with its message and no traceback, under make and pip alike."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"error: {message}")
+
+
+@dataclass(frozen=True)
+class Pin:
+    version: str
+    torch: str
+    revision: int
+    sha256: dict[str, str]
+
+
+PIN = Pin(**tomllib.loads((ROOT / "upstream.toml").read_text()))
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("POC_BUILD_CACHE"):
+        return Path(chosen).resolve()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "vllm-poc"
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def fingerprint(files: Iterable[Path], *facts: str) -> str:
+    """A short key that changes with any file's name or content, or any fact."""
+    parts = [*facts, *(f"{path.name}:{sha256(path)}" for path in sorted(files))]
+    return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:20]
+
+
+def run(
+    *command: str | Path,
+    failure: str,
+    cwd: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    stdin: bytes = b"",
+) -> bytes:
+    """Return a command's output, or raise `failure` with the end of that output."""
+    if shutil.which(command[0]) is None:
+        raise BuildError(f"{failure}: `{command[0]}` is not installed")
+    done = subprocess.run(command, cwd=cwd, env=env, input=stdin, capture_output=True)
+    if done.returncode:
+        lines = (done.stdout + done.stderr).decode(errors="replace").splitlines()
+        raise BuildError("\n  ".join([f"{failure}:", *lines[-40:]]))
+    return done.stdout

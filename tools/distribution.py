@@ -1,0 +1,141 @@
+"""What the wheel holds: its flavour, metadata and files."""
+
+import configparser
+import os
+import platform
+import shutil
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+from tools import native, series, upstream
+from tools.common import PIN, ROOT, BuildError
+
+# Only extras upstream.
+_OUR_REQUIREMENTS = ["scipy", "matplotlib"]
+# The `cpu-*` patches call into this file, so the stock baseline has it too.
+_BASELINE_OVERLAY = Path("vllm/platforms/cpu_build.py")
+
+
+def _has_nvidia_gpu() -> bool:
+    return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
+
+
+def _base_is_cpu_build() -> bool:
+    return bool(os.environ.get("POC_BASE_WHEEL")) and (
+        "cpu" in upstream.metadata(upstream.wheel())["Version"]
+    )
+
+
+@dataclass(frozen=True)
+class Flavour:
+    cpu: bool
+    stock: bool = False
+    """Only the `cpu-*` patches: a baseline to compare the fork with."""
+
+    @classmethod
+    def from_env(cls) -> "Flavour":
+        guess = "cuda" if _has_nvidia_gpu() and not _base_is_cpu_build() else "cpu"
+        device = os.environ.get("VLLM_TARGET_DEVICE") or guess
+        if device not in ("cpu", "cuda"):
+            raise BuildError(f"VLLM_TARGET_DEVICE must be cpu or cuda, not {device!r}")
+        if device == "cuda" and _base_is_cpu_build():
+            raise BuildError(
+                "POC_BASE_WHEEL is a CPU wheel; the CUDA flavour needs CUDA's"
+            )
+        if device == "cpu":
+            if platform.machine() != "x86_64":
+                raise BuildError(
+                    f"the CPU flavour needs x86_64, not {platform.machine()}"
+                )
+            native.compiler()
+        return cls(device == "cpu", os.environ.get("POC_BUILD_STOCK") == "1")
+
+    @property
+    def version(self) -> str:
+        label = "stock" if self.stock else f"poc.{PIN.revision}"
+        return f"{PIN.version}+{label}{'.cpu' if self.cpu else ''}"
+
+    @property
+    def keeps_binaries(self) -> bool:
+        return not self.cpu or _base_is_cpu_build()
+
+    def libraries(self) -> list[native.Library]:
+        theirs = [] if self.keeps_binaries else [native.upstream_cpu()]
+        return theirs + ([native.poc_cpu()] if self.cpu and not self.stock else [])
+
+    def build_requirements(self) -> list[str]:
+        """Torch is several gigabytes, so ask for it only if something must compile."""
+        if all(library.cached.exists() for library in self.libraries()):
+            return []
+        return ["cmake>=3.26", "ninja", f"torch=={PIN.torch}"]
+
+    def requirements(self) -> list[str]:
+        if self.keeps_binaries:
+            return _base_requirements()[""] + _OUR_REQUIREMENTS
+        # Upstream's cpu.txt names builds that PyPI lacks; any build of torch serves.
+        numba = [r for r in upstream.requirements("cpu.txt") if r.startswith("numba")]
+        torch = [f"torch=={PIN.torch}", "torchvision"]
+        return upstream.requirements("common.txt") + numba + torch + _OUR_REQUIREMENTS
+
+    def overlay(self) -> list[Path]:
+        """Our own files, relative to the repository and to site-packages alike."""
+        if self.stock:
+            return [_BASELINE_OVERLAY]
+        return sorted(
+            path.relative_to(ROOT)
+            for path in (ROOT / "vllm").rglob("*")
+            if path.is_file() and "__pycache__" not in path.parts
+        )
+
+    def assemble(self, destination: Path) -> None:
+        """Write the finished `vllm` package into `destination`."""
+        with tempfile.TemporaryDirectory() as folder:
+            tree = Path(folder)
+            upstream.unpack(tree, self.keeps_binaries)
+            for patch in series.read():
+                if patch.is_baseline or not self.stock:
+                    series.apply(patch, tree)
+            for path in self.overlay():
+                if (tree / path).exists():
+                    raise BuildError(
+                        f"{path} would replace upstream's file: use a patch"
+                    )
+                (tree / path).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(ROOT / path, tree / path)
+            native.build(self.libraries(), tree)
+            for library in self.libraries():
+                shutil.copy(library.cached, tree / "vllm")
+            with (tree / "vllm/_version.py").open("a") as file:
+                file.write(f"\n__version__ = version = {self.version!r}\n")
+            shutil.rmtree(tree / "csrc")
+            shutil.copytree(tree, destination, dirs_exist_ok=True)
+
+
+def _base_requirements() -> dict[str, list[str]]:
+    """The base wheel's requirements by extra; "" holds the unconditional ones."""
+    metadata = upstream.metadata(upstream.wheel())
+    by_extra = defaultdict(
+        list, {e: [] for e in metadata.get_all("Provides-Extra", [])}
+    )
+    for line in metadata.get_all("Requires-Dist", []):
+        requirement, _, extra = line.partition("extra == ")
+        requirement = requirement.removesuffix(" and ").removesuffix("; ")
+        by_extra[extra.strip('"')].append(requirement)
+    return by_extra
+
+
+def extras() -> dict[str, list[str]]:
+    return {extra: lines for extra, lines in _base_requirements().items() if extra}
+
+
+def entry_points() -> dict[str, list[str]]:
+    config = configparser.RawConfigParser()
+    config.read_string(
+        upstream.dist_info(upstream.wheel(), "entry_points.txt").decode()
+    )
+    return {
+        group: [f"{name} = {target}" for name, target in config.items(group)]
+        for group in config.sections()
+    }

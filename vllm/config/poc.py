@@ -1,0 +1,148 @@
+"""Proof of Compute's settings and their flags.
+
+A flag beats its `POC_*` variable, which beats the profile, which beats the default.
+This stands outside `vllm.poc`, which loads only when PoC is enabled.
+"""
+
+import argparse
+import os
+from dataclasses import fields
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, ValidationError
+
+from vllm import envs
+from vllm.config.utils import config
+from vllm.logger import init_logger
+
+logger = init_logger(__name__)
+
+MAX_SEQ_LEN = 65_536
+MAX_K_DIM = 64
+
+Count = Annotated[int, Field(ge=1)]
+Seconds = Annotated[float, Field(gt=0, le=86_400)]
+
+_VARIABLES = {
+    "batch_size": "POC_BATCH_SIZE_DEFAULT",
+    "max_queued_nonces": "POC_MAX_QUEUED_NONCES",
+    "result_ttl": "POC_GENERATE_RESULT_TTL_SEC",
+    "callback_interval": "POC_CALLBACK_INTERVAL_SEC",
+    "callback_max_retries": "POC_CALLBACK_MAX_RETRIES",
+    "callback_max_concurrent": "POC_CALLBACK_MAX_CONCURRENT",
+    "callback_queue_size": "POC_CALLBACK_QUEUE_SIZE",
+    "callback_max_artifacts": "POC_CALLBACK_MAX_ARTIFACTS",
+}
+# The node manager names this class, which belongs to the network's own engine.
+_GONKA_WORKER_EXTENSION = "gonka_poc.worker.PoCWorkerExtension"
+
+
+@config
+class PocConfig:
+    """Proof of Compute: mining and validating under /api/v1/pow."""
+
+    priority: Literal["chat", "poc"] = "chat"
+    """With "chat", PoC runs when chat has nothing to run. With "poc", a round owns the
+    engine: chat in flight is aborted and new chat gets 503 until the round ends."""
+    share: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """The share of engine time that PoC is guaranteed while chat is busy. Unset, it is
+    0 with priority "chat" and 0.5 with priority "poc"."""
+    step_tokens: Count | None = None
+    """The most tokens in a PoC step, which bounds how long new chat waits. Unset, it
+    is 512 on a CPU and --max-num-batched-tokens on a GPU."""
+    batch_size: Annotated[int, Field(ge=0)] = 32
+    """Nonces in flight per data-parallel rank when a request gives no batch_size. With
+    0 the engine chooses."""
+    seq_len: Annotated[int, Field(ge=1, le=MAX_SEQ_LEN)] | None = None
+    """Answer 409 to a request with any other seq_len."""
+    k_dim: Annotated[int, Field(ge=1, le=MAX_K_DIM)] | None = None
+    """Answer 409 to a request with any other k_dim."""
+    max_queued_nonces: Count = 100_000
+    """The most nonces in unfinished jobs; past it /generate answers 429."""
+    result_ttl: Seconds = 300.0
+    """Seconds for which a job's result can be polled."""
+    max_result_bytes: Annotated[int, Field(ge=4096)] = 256 << 20
+    """The most bytes of stored results; past it the least recently used go."""
+    callback_interval: Seconds = 5.0
+    """Seconds between a round's callbacks."""
+    callback_timeout: Seconds = 10.0
+    """Seconds that one attempt at a callback may take."""
+    callback_max_retries: Annotated[int, Field(ge=0)] = 10
+    """Retries of a job's callback. A round's are retried until it stops."""
+    callback_max_concurrent: Count = 10
+    """The most callbacks in flight to one receiver."""
+    callback_queue_size: Count = 10_000
+    """The most undelivered job callbacks; past it the oldest is dropped."""
+    callback_max_artifacts: Count = 1_000_000
+    """The most undelivered artifacts of a round, and of all jobs together; past it the
+    oldest are dropped."""
+    callback_allowed_hosts: list[str] | None = None
+    """Host names, addresses or CIDR ranges that callbacks may go to. Unset, any host
+    that is not link-local may receive them."""
+
+    @property
+    def guaranteed_share(self) -> float:
+        if self.share is not None:
+            return self.share
+        return 0.5 if self.priority == "poc" else 0.0
+
+
+def _flag(name: str) -> str:
+    return "--poc-" + name.replace("_", "-")
+
+
+def add_cli_args(parser: argparse.ArgumentParser) -> None:
+    from vllm.engine.arg_utils import get_kwargs
+
+    group = parser.add_argument_group("PocConfig", PocConfig.__doc__)
+    group.add_argument(
+        "--enable-poc",
+        action=argparse.BooleanOptionalAction,
+        help="Serve Proof of Compute. VLLM_ENABLE_POC=1 does the same, and "
+        "VLLM_POC_PROFILE=gonka also sets what the network's node manager assumes.",
+    )
+    for name, kwargs in get_kwargs(PocConfig).items():
+        if kwargs["default"] is not None:
+            kwargs["help"] += f" Unset, it is {kwargs['default']}."
+        if name in _VARIABLES:
+            kwargs["help"] += f" Variable: {_VARIABLES[name]}."
+        # Left out unless given, so that a variable can stand in.
+        group.add_argument(_flag(name), **kwargs | {"default": argparse.SUPPRESS})
+
+
+def _build(flags: dict[str, Any], profile: dict[str, Any]) -> PocConfig:
+    variables = {n: os.environ[v] for n, v in _VARIABLES.items() if os.environ.get(v)}
+    try:
+        return PocConfig(**profile | variables | flags)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        source = _flag(name) if name in flags else _VARIABLES[name]
+        raise ValueError(f"{source}={first['input']!r}: {first['msg']}") from None
+
+
+def resolve_cli_args(args: argparse.Namespace) -> None:
+    """Set `args.poc_config`, and adjust the server's other arguments to it."""
+    profile = envs.VLLM_POC_PROFILE
+    if profile not in ("", "gonka"):
+        raise ValueError(f"VLLM_POC_PROFILE must be 'gonka' or unset, not {profile!r}")
+    if profile and args.worker_extension_cls == _GONKA_WORKER_EXTENSION:
+        args.worker_extension_cls = ""
+
+    given = {f.name: f"poc_{f.name}" for f in fields(PocConfig)}
+    flags = {name: getattr(args, key) for name, key in given.items() if key in args}
+    enabled = args.enable_poc
+    if enabled is None:
+        enabled = bool(profile) or envs.VLLM_ENABLE_POC
+        if flags and not enabled:
+            raise ValueError(f"{_flag(next(iter(flags)))} needs --enable-poc")
+    if not enabled:
+        return
+    args.poc_config = _build(flags, {"priority": "poc"} if profile else {})
+
+    if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
+        raise ValueError("PoC needs the Python HTTP server, not --grpc or the Rust one")
+    if not args.headless:
+        if (args.api_server_count or 1) > 1:
+            logger.warning("PoC keeps one round and one queue, so one API server runs.")
+        args.api_server_count = 1

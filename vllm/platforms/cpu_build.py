@@ -1,0 +1,30 @@
+"""What the installed CPU kernels can do.
+
+Upstream picks its library and several kernels from the processor's flags alone. The
+CPU flavour builds only the AVX2 library, so a feature counts only if the processor
+has it and upstream's wider libraries are installed too.
+"""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+_HAS_WIDE_LIBRARIES = find_spec("vllm._C_AVX512") is not None
+
+
+def has_avx512() -> bool:
+    return _HAS_WIDE_LIBRARIES and torch.cpu._is_avx512_supported()
+
+
+def has_avx512_bf16() -> bool:
+    return _HAS_WIDE_LIBRARIES and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_amx() -> bool:
+    return _HAS_WIDE_LIBRARIES and torch.cpu._is_amx_tile_supported()
+
+
+def interprets_triton() -> bool:
+    """Whether the GPU model runner is to run here, under Triton's interpreter."""
+    return os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None

@@ -1,0 +1,37 @@
+"""Vectors as they travel: base64 of little-endian float16."""
+
+import base64
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+import numpy as np
+
+VECTOR_DTYPE = np.dtype("<f2")
+
+
+class Artifact(TypedDict):
+    nonce: int
+    vector_b64: str
+
+
+def encoding(k_dim: int) -> dict[str, Any]:
+    return {"dtype": "f16", "k_dim": k_dim, "endian": "le"}
+
+
+def encode(nonce: int, vector: np.ndarray) -> Artifact:
+    raw = vector.astype(VECTOR_DTYPE).tobytes()
+    return {"nonce": nonce, "vector_b64": base64.b64encode(raw).decode()}
+
+
+def decode(texts: Iterable[str], k_dim: int) -> np.ndarray:
+    """A float16 row per text: all NaN unless it is base64 of exactly `k_dim` values."""
+    unusable = np.full(k_dim, np.nan, VECTOR_DTYPE).tobytes()
+
+    def raw(text: str) -> bytes:
+        try:
+            data = base64.b64decode(text, validate=True)
+        except ValueError:
+            return unusable
+        return data if len(data) == len(unusable) else unusable
+
+    return np.frombuffer(b"".join(map(raw, texts)), VECTOR_DTYPE).reshape(-1, k_dim)

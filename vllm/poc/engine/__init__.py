@@ -1,0 +1,1 @@
+"""PoC inside the engine core and the workers."""

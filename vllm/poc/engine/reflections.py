@@ -1,0 +1,99 @@
+"""Find a model's decoder layers, and reflect their outputs during a PoC step."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.model_executor.models.utils import PPMissingLayer
+from vllm.poc import seeds
+from vllm.poc.gpu_random import direction
+from vllm.poc.kernels import Kernels
+
+_NUM_CACHED_BLOCKS = 4
+
+
+def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
+    """This rank's decoder layers, by their index in the whole model.
+
+    They are the one list of that length that owns KV cache or recurrent state, which
+    sets them apart from a vision tower or a list of experts.
+    """
+    lists = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) == num_layers
+    }
+    if len(lists) > 1:
+        lists = {
+            name: module
+            for name, module in lists.items()
+            if any(isinstance(child, AttentionLayerBase) for child in module.modules())
+        }
+    if len(lists) != 1:
+        raise ValueError(
+            f"--enable-poc does not work with {type(model).__name__}: it needs one "
+            f"list of {num_layers} decoder layers, and found {sorted(lists) or 'none'}"
+        )
+    [layers] = lists.values()
+    return {i: m for i, m in enumerate(layers) if not isinstance(m, PPMissingLayer)}
+
+
+class Reflections:
+    def __init__(
+        self,
+        layers: dict[int, nn.Module],
+        hidden_size: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        kernels: Kernels,
+    ) -> None:
+        self._layers = layers
+        self._kernels = kernels
+
+        @lru_cache(_NUM_CACHED_BLOCKS)
+        def vectors(block_hash: str) -> dict[torch.dtype, torch.Tensor]:
+            # Made on the host, so that every rank and GPU model gets the same bits.
+            layer_seeds = [seeds.layer_seed(block_hash, index) for index in layers]
+            exact = direction(torch.tensor(layer_seeds, device="cpu"), hidden_size)
+            exact = exact.to(device)
+            return {dtype: exact.to(dtype), torch.float32: exact}
+
+        self._vectors = vectors
+
+    @contextmanager
+    def applied(self, block_hash: str) -> Iterator[None]:
+        """Hook the layers for one forward pass. Chat never meets a hook."""
+        vectors = self._vectors(block_hash)
+        reflected: list[int] = []
+
+        def hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
+            def reflect(x: Any) -> torch.Tensor:
+                if not isinstance(x, torch.Tensor):
+                    raise TypeError(
+                        f"--enable-poc does not work with {type(layer).__name__}: "
+                        f"it returns {type(x).__name__} where PoC needs a tensor"
+                    )
+                # Some models keep their residual in float32.
+                v = vectors.get(x.dtype, vectors[torch.float32])[row]
+                return self._kernels.reflect(x, v)
+
+            reflected.append(row)
+            if not isinstance(output, tuple):
+                return reflect(output)
+            return (*(x if x is None else reflect(x) for x in output[:2]), *output[2:])
+
+        with ExitStack() as hooks:
+            for row, layer in enumerate(self._layers.values()):
+                hooks.enter_context(layer.register_forward_hook(partial(hook, row)))
+            yield
+        # A missed reflection would yield wrong vectors, and those are punished.
+        if reflected != list(range(len(self._layers))):
+            raise RuntimeError(
+                "--enable-poc does not work with this model: it did not call each of "
+                f"its {len(self._layers)} decoder layers once, in order"
+            )

@@ -1,0 +1,23 @@
+"""The kernels of `csrc/cpu`, which the CPU flavour installs."""
+
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+import torch
+
+from vllm.poc.spans import Span
+
+_library = find_spec("vllm._poc_C")
+if _library is None or _library.origin is None:
+    raise ImportError(
+        "PoC's CPU kernels are missing: install with VLLM_TARGET_DEVICE=cpu"
+    )
+torch.ops.load_library(_library.origin)
+
+
+def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
+    torch.ops.poc.fill_normal(out, torch.tensor(spans, dtype=torch.int64))
+
+
+def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:
+    torch.ops.poc.reflect(out, x, v)

@@ -1,0 +1,119 @@
+"""The kernels for GPUs. They also run on a CPU under `TRITON_INTERPRET=1`."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from vllm.poc.kernels.twins import SUM_WIDTH
+from vllm.poc.spans import Span
+
+# A fused multiply-add would skip one of the protocol's roundings.
+NORMAL_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+# One warp per row keeps the sum out of shared memory.
+REFLECT_OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
+PAIRS_PER_PROGRAM = 1024
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+_SUM_WIDTH = tl.constexpr(SUM_WIDTH)
+_SUM_LEVELS = tl.constexpr(SUM_WIDTH.bit_length() - 1)
+
+
+@triton.jit
+def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Cast float32 to `dtype`, to nearest even."""
+    if _INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
+        bits = x.to(tl.uint32, bitcast=True)
+        high = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        narrowed = high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        narrowed = x.to(dtype)
+    return narrowed
+
+
+@triton.jit
+def _round(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return _narrow(x, dtype).to(tl.float32)
+
+
+@triton.jit
+def _uniform(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
+    h = index.to(tl.uint32) * 0xCC9E2D51
+    h = (((h << 15) | (h >> 17)) * 0x1B873593) ^ seed
+    h = ((h << 13) | (h >> 19)) * 5 + 0xE6546B64
+    h = (h ^ (h >> 16)) * 0x85EBCA6B
+    h = (h ^ (h >> 13)) * 0xC2B2AE35
+    return (h ^ (h >> 16)).to(tl.float32) * 2.3283064365386963e-10  # 2**-32
+
+
+# Specialising on the count would compile again in the middle of a round.
+@triton.jit(do_not_specialize=["programs_per_span"])
+def normal_kernel(
+    out: tl.tensor, spans: tl.tensor, programs_per_span: tl.tensor, PAIRS: tl.constexpr
+) -> None:
+    span = spans + tl.program_id(0) // programs_per_span * 5
+    seed = tl.load(span).to(tl.uint32)
+    num_pairs = (tl.load(span + 1) + 1) // 2
+    begin = tl.load(span + 2)
+    end = tl.load(span + 3)
+    origin = out + (tl.load(span + 4) - begin)
+
+    # Pair j gives elements j and num_pairs + j, so a chunk may need few of the pairs.
+    first = (tl.program_id(0) % programs_per_span).to(tl.int64) * PAIRS
+    has_cos = (first < end) & (begin < first + PAIRS)
+    has_sin = (num_pairs + first < end) & (begin < num_pairs + first + PAIRS)
+    if (first < num_pairs) & (has_cos | has_sin):
+        low = first + tl.arange(0, PAIRS)
+        high = num_pairs + low
+        radius = tl.sqrt_rn(-2.0 * tl.log(tl.maximum(_uniform(low, seed), 1e-10)))
+        angle = 6.283185307179586 * _uniform(high, seed)
+        cos = _narrow(radius * tl.cos(angle), out.dtype.element_ty)
+        sin = _narrow(radius * tl.sin(angle), out.dtype.element_ty)
+        tl.store(origin + low, cos, (low < num_pairs) & (begin <= low) & (low < end))
+        tl.store(origin + high, sin, (begin <= high) & (high < end))
+
+
+@triton.jit
+def _load(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def reflect_kernel(
+    out: tl.tensor, x: tl.tensor, v: tl.tensor, WIDTH: tl.constexpr
+) -> None:
+    dtype: tl.constexpr = x.dtype.element_ty
+    row = tl.program_id(0).to(tl.int64) * WIDTH
+
+    sums = tl.zeros([_SUM_WIDTH], tl.float32)
+    for start in tl.static_range(0, WIDTH, _SUM_WIDTH):
+        columns = start + tl.arange(0, _SUM_WIDTH)
+        sums += _round(_load(x + row, columns, WIDTH) * _load(v, columns, WIDTH), dtype)
+    # A sum of two has one order, whatever layout the compiler picks.
+    for level in tl.static_range(1, _SUM_LEVELS + 1):
+        sums = tl.sum(tl.reshape(sums, [2, _SUM_WIDTH >> level]), 0)
+    twice = _round(2.0 * _round(tl.sum(sums, 0), dtype), dtype)
+
+    for start in tl.static_range(0, WIDTH, _SUM_WIDTH):
+        columns = start + tl.arange(0, _SUM_WIDTH)
+        along = _round(twice * _load(v, columns, WIDTH), dtype)
+        reflected = _narrow(_load(x + row, columns, WIDTH) - along, dtype)
+        tl.store(out + row + columns, reflected, columns < WIDTH)
+
+
+def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
+    # Pinned memory lets the copy queue up behind the last step without a wait.
+    table = torch.tensor(spans, dtype=torch.int64, pin_memory=out.is_cuda)
+    programs = triton.cdiv(max(span.length for span in spans), 2 * PAIRS_PER_PROGRAM)
+    normal_kernel[(len(spans) * programs,)](
+        out,
+        table.to(out.device, non_blocking=True),
+        programs,
+        PAIRS_PER_PROGRAM,
+        **NORMAL_OPTIONS,
+    )
+
+
+def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:
+    reflect_kernel[(x.numel() // len(v),)](out, x, v, len(v), **REFLECT_OPTIONS)

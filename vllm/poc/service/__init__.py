@@ -1,0 +1,1 @@
+"""PoC in the API server: routes → node → rounds, queue, callbacks → manager."""

@@ -1,0 +1,20 @@
+"""How a PoC call fails."""
+
+from http import HTTPStatus
+from typing import Any
+
+
+class PocError(Exception):
+    """Becomes a reply of `{"detail": detail}` with `status`."""
+
+    def __init__(self, status: HTTPStatus, detail: Any) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.detail = detail
+
+
+class ComputeError(PocError):
+    """Our own fault, so never a verdict on the prover."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(HTTPStatus.SERVICE_UNAVAILABLE, cause)

@@ -1,0 +1,50 @@
+"""Keep inference out while a round owns the engine."""
+
+from collections.abc import Callable
+from http import HTTPStatus
+
+from starlette._utils import get_route_path
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+ROUND_ACTIVE = "poc_generation_active"
+
+_INFERENCE_PREFIXES = ("/v1/", "/v2/", "/inference/", "/cohere/")
+_INFERENCE_PATHS = (
+    "/invocations",
+    "/generative_scoring",
+    "/classify",
+    "/pooling",
+    "/rerank",
+    "/score",
+)
+# Under those prefixes, but they do not run the model.
+_OTHER_SUFFIXES = ("render", "/count_tokens", "/cancel", "_lora_adapter", "/apply")
+
+
+def is_inference(scope: Scope) -> bool:
+    if scope["type"] != "websocket" and scope.get("method") != "POST":
+        return False
+    path = get_route_path(scope)
+    return path in _INFERENCE_PATHS or (
+        path.startswith(_INFERENCE_PREFIXES) and not path.endswith(_OTHER_SUFFIXES)
+    )
+
+
+class InferenceGate:
+    def __init__(self, app: ASGIApp, is_closed: Callable[[], bool]) -> None:
+        self._app = app
+        self._is_closed = is_closed
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if is_inference(scope) and self._is_closed():
+            app = JSONResponse(
+                {
+                    "error": ROUND_ACTIVE,
+                    "detail": "a Proof of Compute round is running",
+                },
+                HTTPStatus.SERVICE_UNAVAILABLE,
+                headers={"Retry-After": "1"},
+            )
+        await app(scope, receive, send)

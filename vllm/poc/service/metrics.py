@@ -1,0 +1,45 @@
+"""PoC's Prometheus metrics."""
+
+from enum import StrEnum
+
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
+
+
+class DropReason(StrEnum):
+    NO_URL = "no_url"
+    REJECTED = "rejected"
+    OVERFLOW = "overflow"
+    RETRIES_EXHAUSTED = "retries_exhausted"
+    STOPPED = "stopped"
+
+
+class Metrics:
+    def __init__(self, registry: CollectorRegistry = REGISTRY) -> None:
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(f"vllm:poc_{name}", text, labels, registry=registry)
+
+        def gauge(name: str, text: str) -> Gauge:
+            return Gauge(f"vllm:poc_{name}", text, registry=registry)
+
+        self.nonces = counter("nonces", "Nonces computed, for rounds and jobs.")
+        self.non_finite = counter(
+            "non_finite_vectors", "Vectors withheld as not finite."
+        )
+        self.rate = gauge("nonces_per_second", "Nonces per second, lately.")
+        self.round_active = gauge("round_active", "1 while a round runs.")
+        self.queued_nonces = gauge("queued_nonces", "Nonces in unfinished jobs.")
+        self.yields = counter("yields", "Times PoC had work and handed over to chat.")
+        self.preemptions = counter(
+            "preemptions", "Nonces that gave up their KV blocks."
+        )
+        self.attempts = counter("callback_attempts", "POSTs, by outcome.", "outcome")
+        self.callbacks_dropped = counter(
+            "callbacks_dropped", "Job callbacks given up on.", "reason"
+        )
+        self.delivered = counter(
+            "artifacts_delivered", "Artifacts a receiver accepted."
+        )
+        self.dropped = counter("artifacts_dropped", "Artifacts given up on.", "reason")
+        for reason in DropReason:  # So that alerts see zeros, not gaps.
+            self.dropped.labels(reason)
+            self.callbacks_dropped.labels(reason)

@@ -1,0 +1,175 @@
+"""The server's one PoC node: at most one round, one job queue, and their callbacks."""
+
+import asyncio
+import time
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+from yarl import URL
+
+from vllm import envs
+from vllm.config.poc import PocConfig
+from vllm.exceptions import GracefulHTTPError
+from vllm.logger import init_logger
+from vllm.poc import artifacts
+from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
+from vllm.poc.service.errors import PocError
+from vllm.poc.service.gate import ROUND_ACTIVE
+from vllm.poc.service.generate_queue import GenerateQueue
+from vllm.poc.service.manager import NonceManager
+from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.rounds import Round
+from vllm.poc.service.schemas import Params, RoundRequest, WorkRequest
+from vllm.poc.service.transport import Transport
+from vllm.poc.service.urls import RefusedUrl, UrlPolicy, endpoint
+
+if TYPE_CHECKING:
+    from vllm.v1.engine.async_llm import AsyncLLM
+
+logger = init_logger(__name__)
+
+# The node manager kills a server 20 s after SIGINT.
+_SHUTDOWN_GRACE_SECONDS = 2.0
+
+
+class Node:
+    def __init__(
+        self, engine: "AsyncLLM", model_names: list[str], metrics: Metrics
+    ) -> None:
+        self._engine = engine
+        self._model_names = model_names
+        self._metrics = metrics
+        self._config: PocConfig = engine.vllm_config.poc_config
+        self._urls = UrlPolicy(self._config.callback_allowed_hosts)
+        self._manager = NonceManager(engine, metrics)
+        self._transport = Transport(self._config, metrics)
+        self._callbacks = JobCallbacks(self._config, self._transport, metrics)
+        self._round: Round | None = None
+        self._no_round = asyncio.Event()
+        self._set_round(None)
+        self._feeds: set[asyncio.Task[None]] = set()
+        self.queue = GenerateQueue(
+            self._config, self._manager, self._callbacks, metrics, self._no_round
+        )
+        self._ticker = asyncio.create_task(self._tick())
+        engine.admission_gate = self._admit_chat
+
+    @property
+    def owns_engine(self) -> bool:
+        return self._round is not None and self._config.priority == "poc"
+
+    def _admit_chat(self) -> None:
+        """Stops what had passed the HTTP gate, but not the engine's, as a round began."""
+        if self.owns_engine:
+            raise GracefulHTTPError(ROUND_ACTIVE, HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def accept(self, body: WorkRequest) -> URL | None:
+        """Refuse work that this server cannot do. Returns its callback URL, if any."""
+        self._check_params(body.params)
+        try:
+            url = self._urls.parse(body.url) if body.url else None
+        except RefusedUrl as error:
+            raise PocError(HTTPStatus.BAD_REQUEST, f"url: {error}") from None
+        self._manager.check_engine()
+        return url
+
+    def _check_params(self, params: Params) -> None:
+        requested = params.model_dump()
+        pinned = {"seq_len": self._config.seq_len, "k_dim": self._config.k_dim}
+        fields = [] if params.model in self._model_names else ["model"]
+        fields += [
+            k for k, value in pinned.items() if value not in (None, requested[k])
+        ]
+        if fields:
+            detail = {
+                "error": "params mismatch",
+                "fields": fields,
+                "requested": requested,
+                "deployed": {"model": self._model_names[0], **pinned},
+            }
+            raise PocError(HTTPStatus.CONFLICT, detail)
+        model = self._engine.model_config
+        if params.seq_len >= model.max_model_len:
+            raise PocError(
+                HTTPStatus.BAD_REQUEST,
+                f"params.seq_len: must be below the context length, {model.max_model_len}",
+            )
+        if params.k_dim > model.get_hidden_size():
+            raise PocError(
+                HTTPStatus.BAD_REQUEST,
+                f"params.k_dim: exceeds the hidden size, {model.get_hidden_size()}",
+            )
+
+    async def start_round(self, body: RoundRequest) -> None:
+        url = self.accept(body)
+        if self._round is not None:
+            raise PocError(HTTPStatus.CONFLICT, "a round is already running")
+        feed = RoundFeed(
+            None if url is None else endpoint(url, "generated"),
+            body.identifiers() | {"encoding": artifacts.encoding(body.params.k_dim)},
+            self._config,
+            self._transport,
+            self._metrics,
+        )
+        self._feeds.add(feed.task)
+        feed.task.add_done_callback(self._feeds.discard)
+        started = Round(body, self._manager, feed)
+        started.task.add_done_callback(lambda _: self._on_round_end(started))
+        self._set_round(started)
+        if self.owns_engine:
+            # By the ids that clients know, which takes every child of `n > 1` along.
+            await self._engine.abort(
+                list(self._engine.output_processor.external_req_ids)
+            )
+
+    def _on_round_end(self, ended: Round) -> None:
+        if self._round is ended:
+            self._set_round(None)
+
+    def _set_round(self, current: Round | None) -> None:
+        self._round = current
+        self._metrics.round_active.set(current is not None)
+        if current is None:
+            self._no_round.set()
+        else:
+            self._no_round.clear()
+
+    def stop(self) -> None:
+        self.queue.cancel_all()
+        if self._round is not None:
+            self._round.task.cancel()
+            self._set_round(None)
+
+    def status(self) -> dict[str, Any]:
+        if self._round is None:
+            return {"status": "IDLE", "config": None, "stats": None}
+        return {
+            "status": "GENERATING",
+            "config": self._round.config(),
+            "stats": self._round.stats(),
+        }
+
+    async def _tick(self) -> None:
+        while True:
+            start, before = time.monotonic(), self._manager.num_computed
+            await asyncio.sleep(envs.VLLM_LOG_STATS_INTERVAL)
+            rate = (self._manager.num_computed - before) / (time.monotonic() - start)
+            self._metrics.rate.set(rate)
+            self.queue.expire()
+            if self._round is not None or self.queue.tasks:
+                logger.info(
+                    "PoC: %.0f nonces/min, %d in this round, %d jobs unfinished",
+                    60 * rate,
+                    self._round.num_mined if self._round else 0,
+                    len(self.queue.tasks),
+                )
+
+    async def close(self) -> None:
+        self._ticker.cancel()
+        self.stop()
+        if tasks := [*self._feeds, *self._callbacks.pending]:
+            _, late = await asyncio.wait(tasks, timeout=_SHUTDOWN_GRACE_SECONDS)
+            for task in late:
+                task.cancel()
+            await asyncio.wait(tasks)
+        await self._transport.close()

@@ -1,0 +1,59 @@
+"""A mining round."""
+
+import asyncio
+import time
+from typing import Any
+
+import numpy as np
+
+from vllm.logger import init_logger
+from vllm.poc import artifacts
+from vllm.poc.service.callbacks import RoundFeed
+from vllm.poc.service.errors import ComputeError
+from vllm.poc.service.manager import Challenge, NonceManager
+from vllm.poc.service.schemas import RoundRequest
+
+logger = init_logger(__name__)
+
+_CONFIG_FIELDS = {"node_count", "group_id", "n_groups"}
+
+
+class Round:
+    """Mines from its creation until `task` is cancelled, fails or runs out of nonces."""
+
+    def __init__(
+        self, body: RoundRequest, manager: NonceManager, feed: RoundFeed
+    ) -> None:
+        self._body = body
+        self._feed = feed
+        self._start = time.monotonic()
+        self.num_mined = 0
+        self.task = asyncio.create_task(
+            manager.run(
+                Challenge.of(body), body.nonces(), self._on_vector, body.batch_size
+            )
+        )
+        self.task.add_done_callback(self._on_end)
+        logger.info("PoC round started: %r", self.config())
+
+    def config(self) -> dict[str, Any]:
+        return (
+            self._body.identifiers()
+            | self._body.model_dump(include=_CONFIG_FIELDS)
+            | self._body.params.model_dump(include={"seq_len", "k_dim"})
+        )
+
+    def stats(self) -> dict[str, Any]:
+        rate = self.num_mined / max(time.monotonic() - self._start, 1e-9)
+        return {"total_processed": self.num_mined, "nonces_per_second": rate}
+
+    def _on_vector(self, nonce: int, vector: np.ndarray) -> None:
+        self.num_mined += 1
+        self._feed.add(artifacts.encode(nonce, vector))
+
+    def _on_end(self, task: asyncio.Task[None]) -> None:
+        self._feed.close()
+        if not task.cancelled() and (error := task.exception()):
+            traceback = None if isinstance(error, ComputeError) else error
+            logger.error("PoC round failed: %s", error, exc_info=traceback)
+        logger.info("PoC round ended with %d nonces", self.num_mined)

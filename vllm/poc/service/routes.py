@@ -1,0 +1,133 @@
+"""The routes under `/api/v1/pow`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from starlette.requests import ClientDisconnect
+
+from vllm.entrypoints.serve.utils.api_utils import with_cancellation
+from vllm.poc.service.errors import PocError
+from vllm.poc.service.gate import InferenceGate
+from vllm.poc.service.jobs import Job
+from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.node import Node
+from vllm.poc.service.schemas import MAX_BODY_BYTES, Body, GenerateRequest, RoundRequest
+from vllm.version import __version__
+
+BodyT = TypeVar("BodyT", bound=Body)
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    engine = app.state.engine_client
+    names = [path.name for path in app.state.openai_serving_models.base_model_paths]
+    node = app.state.poc = Node(engine, names, Metrics())
+    try:
+        yield
+    finally:
+        await node.close()
+
+
+router = APIRouter(prefix="/api/v1/pow", tags=["Proof of Compute"])
+
+
+def _node(request: Request) -> Node:
+    return request.app.state.poc
+
+
+def _json(content: bytes) -> Response:
+    return Response(content, media_type="application/json")
+
+
+async def _read(request: Request, schema: type[BodyT]) -> BodyT:
+    """FastAPI would read any size, and parse on the loop that answers /health."""
+    raw = bytearray()
+    try:
+        async for chunk in request.stream():
+            raw += chunk
+            if len(raw) > MAX_BODY_BYTES:
+                detail = f"body: larger than {MAX_BODY_BYTES} bytes"
+                raise PocError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
+    except ClientDisconnect:
+        raise PocError(HTTPStatus.BAD_REQUEST, "body: cut short") from None
+    return await asyncio.to_thread(schema.parse, raw)
+
+
+@router.post("/init/generate")
+async def init_generate(request: Request) -> dict[str, Any]:
+    """Start a round, which mines until /stop."""
+    await _node(request).start_round(await _read(request, RoundRequest))
+    return {"status": "OK", "pow_status": {"status": "GENERATING"}}
+
+
+@with_cancellation
+async def _wait_for(job: Job, request: Request) -> Response:
+    return _json(await _node(request).queue.run_now(job))
+
+
+@router.post("/generate")
+async def generate(request: Request) -> Response:
+    """Compute the given nonces, or validate a prover's artifacts for them."""
+    body = await _read(request, GenerateRequest)
+    job = await asyncio.to_thread(Job.of, body, _node(request).accept(body))
+    if body.wait:
+        del body  # It can be large, and the wait long.
+        return await _wait_for(job, request)
+    _node(request).queue.enqueue(job)
+    return JSONResponse(
+        {
+            "status": "queued",
+            "request_id": job.request_id,
+            "queued_count": len(job.nonces),
+        }
+    )
+
+
+@router.get("/generate/{request_id}")
+async def poll(request_id: str, request: Request) -> Response:
+    """A queued job's state, and its result once it has one."""
+    return _json(_node(request).queue.poll(request_id))
+
+
+@router.get("/status")
+async def status(request: Request) -> dict[str, Any]:
+    return _node(request).status()
+
+
+@router.post("/stop")
+async def stop(request: Request) -> dict[str, Any]:
+    """End the round and cancel every job."""
+    _node(request).stop()
+    return {"status": "OK", "pow_status": {"status": "STOPPED"}}
+
+
+@router.get("/versions")
+async def versions() -> dict[str, Any]:
+    upstream, _, ours = __version__.partition("+")
+    return {
+        "vllm_version": __version__,
+        "gonka_poc_version": ours or upstream,
+        "poc_validation_inference": True,
+    }
+
+
+async def _error_reply(_: Request, error: Exception) -> Response:
+    assert isinstance(error, PocError)
+    return JSONResponse({"detail": error.detail}, error.status)
+
+
+def add_routes(app: FastAPI) -> None:
+    """Serve the `Node` that is at `app.state.poc` once the app has started."""
+    app.include_router(router)
+    app.add_exception_handler(PocError, _error_reply)
+    app.add_middleware(InferenceGate, is_closed=lambda: app.state.poc.owns_engine)
+
+
+def attach(app: FastAPI) -> None:
+    app.include_router(APIRouter(lifespan=_lifespan))
+    add_routes(app)

@@ -1,0 +1,136 @@
+"""Request bodies and their limits."""
+
+from collections import Counter
+from http import HTTPStatus
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    ValidationError,
+    model_validator,
+)
+from pydantic_core import from_json
+from typing_extensions import NotRequired, TypedDict  # noqa: UP035
+
+from vllm.config.poc import MAX_K_DIM, MAX_SEQ_LEN
+from vllm.poc.service.errors import PocError
+from vllm.poc.validation import StatTest
+
+MAX_BODY_BYTES = 32 << 20
+MAX_NONCES = 100_000
+MAX_NONCE = 2**31 - 1  # The network stores nonces as int32.
+MAX_TEXT_LENGTH = 512
+MAX_URL_LENGTH = 2048
+
+Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_LENGTH)]
+Index = Annotated[int, Field(strict=True, ge=0, le=MAX_NONCE)]
+Count = Annotated[int, Field(strict=True, ge=1, le=MAX_NONCE)]
+Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
+
+
+class Body(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        known = cls.model_fields
+        return {k: v for k, v in data.items() if v is not None or k not in known}
+
+    @classmethod
+    def parse(cls, raw: bytes | bytearray) -> Self:
+        try:
+            return cls.model_validate(from_json(raw))
+        except ValidationError as error:
+            problems = [
+                f"{'.'.join(map(str, problem['loc']))[:100] or 'body'}: {problem['msg']}"
+                for problem in error.errors(include_input=False)[:5]
+            ]
+            raise PocError(HTTPStatus.BAD_REQUEST, "; ".join(problems)) from None
+        except ValueError as error:
+            raise PocError(HTTPStatus.BAD_REQUEST, f"body: not JSON: {error}") from None
+
+
+class Params(Body):
+    model_config = ConfigDict(extra="forbid")
+
+    model: Text
+    seq_len: Annotated[int, Field(strict=True, ge=1, le=MAX_SEQ_LEN)]
+    k_dim: Annotated[int, Field(strict=True, ge=1, le=MAX_K_DIM)] = 12
+
+
+class WorkRequest(Body):
+    block_hash: Text
+    block_height: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+    public_key: Text
+    node_id: Index
+    node_count: Count
+    params: Params
+    batch_size: Annotated[int, Field(strict=True, ge=0)] | None = None
+    url: Annotated[str, Field(max_length=MAX_URL_LENGTH)] = ""
+    poc_stronger_rng: StrictBool = False
+
+    def identifiers(self) -> dict[str, Any]:
+        """What every callback starts with."""
+        return self.model_dump(
+            include={"block_hash", "block_height", "public_key", "node_id"}
+        )
+
+
+class RoundRequest(WorkRequest):
+    group_id: Index = 0
+    n_groups: Count = 1
+
+    def nonces(self) -> range:
+        """This node's share; no other node or group of the round mines any of them."""
+        first = self.node_id + self.group_id * self.node_count
+        return range(first, MAX_NONCE + 1, self.n_groups * self.node_count)
+
+    @model_validator(mode="after")
+    def _has_own_nonces(self) -> Self:
+        if self.group_id >= self.n_groups:
+            raise ValueError("group_id must be below n_groups")
+        if not self.nonces():
+            raise ValueError(f"node_id + group_id * node_count exceeds {MAX_NONCE}")
+        return self
+
+
+class ReceivedArtifact(TypedDict):
+    nonce: Index
+    # Any value: a malformed vector is the prover's mismatch, not the caller's error.
+    vector_b64: NotRequired[Any]
+
+
+class Validation(Body):
+    artifacts: Annotated[
+        list[ReceivedArtifact], Field(max_length=MAX_NONCES, fail_fast=True)
+    ]
+
+
+class StatTestBody(Body):
+    dist_threshold: Annotated[Real, Field(ge=0)] = StatTest.dist_threshold
+    p_mismatch: Annotated[Real, Field(ge=0, le=1)] = StatTest.p_mismatch
+    fraud_threshold: Annotated[Real, Field(ge=0, le=1)] = StatTest.fraud_threshold
+
+
+class GenerateRequest(WorkRequest):
+    nonces: Annotated[
+        list[Index], Field(min_length=1, max_length=MAX_NONCES, fail_fast=True)
+    ]
+    wait: StrictBool = False
+    validation: Validation | None = None
+    stat_test: StatTestBody = StatTestBody()
+
+    @model_validator(mode="after")
+    def _nonces_agree(self) -> Self:
+        if len(set(self.nonces)) < len(self.nonces):
+            [(nonce, _)] = Counter(self.nonces).most_common(1)
+            raise ValueError(f"nonces lists {nonce} more than once")
+        if self.validation is not None:
+            received = [artifact["nonce"] for artifact in self.validation.artifacts]
+            if sorted(received) != sorted(self.nonces):
+                raise ValueError("validation.artifacts must hold each of nonces once")
+        return self

@@ -1,0 +1,94 @@
+"""Where callbacks may go, and how a URL appears in the log."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Sequence
+from contextlib import suppress
+
+from aiohttp.abc import AbstractResolver, ResolveResult
+from yarl import URL
+
+Address = ipaddress.IPv4Address | ipaddress.IPv6Address
+
+
+class RefusedUrl(ValueError):
+    pass
+
+
+def _address(host: str) -> Address | None:
+    """The address that `host` spells, in any form that the system would accept."""
+    with suppress(ValueError):
+        address = ipaddress.ip_address(host)
+        return getattr(address, "ipv4_mapped", None) or address
+    with suppress(OSError):
+        return ipaddress.IPv4Address(socket.inet_aton(host))
+    return None
+
+
+def _refuse_link_local(host: str) -> None:
+    # Cloud machines serve their credentials from that range.
+    if (address := _address(host)) and address.is_link_local:
+        raise RefusedUrl(f"{address} is a link-local address")
+
+
+class UrlPolicy:
+    def __init__(self, allowed_hosts: Sequence[str] | None) -> None:
+        self._restricted = allowed_hosts is not None
+        self._names = set()
+        self._networks = []
+        for entry in allowed_hosts or ():
+            try:
+                self._networks.append(ipaddress.ip_network(entry, strict=False))
+            except ValueError:
+                self._names.add(entry.lower().rstrip("."))
+
+    def _allows(self, host: str) -> bool:
+        if address := _address(host):
+            return any(address in network for network in self._networks)
+        return host.lower().rstrip(".") in self._names
+
+    def parse(self, text: str) -> URL:
+        """The URL with its escapes untouched, or `RefusedUrl`."""
+        if not re.fullmatch(r"[!-~]+", text) or "\\" in text:
+            raise RefusedUrl("it must be printable ASCII, with anything else escaped")
+        try:
+            url = URL(text, encoded=True)
+            host, _ = url.raw_host, url.port  # Reading the port checks it.
+        except ValueError:
+            raise RefusedUrl("its host or port is malformed") from None
+        if url.scheme not in ("http", "https") or not host:
+            raise RefusedUrl("it must start with http:// or https:// and name a host")
+        _refuse_link_local(host)
+        if self._restricted and not self._allows(host):
+            raise RefusedUrl(f"{host!r} is not in --poc-callback-allowed-hosts")
+        return url
+
+
+class GuardedResolver(AbstractResolver):
+    """Checks what a name resolves to at each connection, since that can change."""
+
+    def __init__(self, inner: AbstractResolver) -> None:
+        self._inner = inner
+
+    async def resolve(
+        self, host: str, port: int = 0, family: socket.AddressFamily = socket.AF_INET
+    ) -> list[ResolveResult]:
+        results = await self._inner.resolve(host, port, family)
+        for result in results:
+            _refuse_link_local(result["host"])
+        return results
+
+    async def close(self) -> None:
+        await self._inner.close()
+
+
+def endpoint(base: URL, name: str) -> URL:
+    return base.with_path(
+        f"{base.raw_path.rstrip('/')}/{name}", encoded=True, keep_query=True
+    )
+
+
+def for_log(url: URL) -> str:
+    """Quoted, and without the user, password or query, which may hold secrets."""
+    return repr(f"{url.scheme}://{url.host_port_subcomponent}{url.raw_path}")

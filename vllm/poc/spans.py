@@ -1,0 +1,31 @@
+"""A nonce's input as runs of the generator, so that any chunk can be made alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Span(NamedTuple):
+    """Elements `[begin, end)` of `normal(seed, length)`, written from `offset` on."""
+
+    seed: int
+    length: int
+    begin: int
+    end: int
+    offset: int
+
+
+def input_spans(
+    seeds: Sequence[int], size: int, begin: int, end: int, offset: int = 0
+) -> list[Span]:
+    """Elements `[begin, end)` of an input of `size` elements, shared among `seeds`."""
+    share = -(-size // len(seeds))
+    spans = []
+    for index, seed in enumerate(seeds):
+        start = index * share
+        length = min(share, size - start)
+        low, high = max(begin, start), min(end, start + length)
+        if low < high:
+            spans.append(
+                Span(seed, length, low - start, high - start, offset + low - begin)
+            )
+    return spans
