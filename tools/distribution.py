@@ -75,9 +75,10 @@ class Flavour:
         if self.keeps_binaries:
             return _base_requirements()[""] + _OUR_REQUIREMENTS
         # Upstream's cpu.txt names builds that PyPI lacks; any build of torch serves.
-        numba = [r for r in upstream.requirements("cpu.txt") if r.startswith("numba")]
-        torch = [f"torch=={PIN.torch}", "torchvision"]
-        return upstream.requirements("common.txt") + numba + torch + _OUR_REQUIREMENTS
+        wanted = ("numba", "torchvision", "torchcodec")
+        lines = [r for r in upstream.requirements("cpu.txt") if r.startswith(wanted)]
+        lines += [f"torch=={PIN.torch}", *_OUR_REQUIREMENTS]
+        return upstream.requirements("common.txt") + lines
 
     def overlay(self) -> list[Path]:
         """Our own files, relative to the repository and to site-packages alike."""

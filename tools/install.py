@@ -53,10 +53,13 @@ def _install(flavour: Flavour) -> None:
         "-d",
         str(dist),
     ]
-    if subprocess.run(build, cwd=ROOT).returncode:
+    # Setuptools would warn that it writes no bytecode, which no wheel holds anyway.
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    if subprocess.run(build, cwd=ROOT, env=env).returncode:
         sys.exit(1)
     _say("Installing the wheel")
-    _uv_install("--no-deps", "--reinstall", *dist.glob("*.whl"))
+    # Without bytecode, each of a server's processes takes several times as long to start.
+    _uv_install("--no-deps", "--reinstall", "--compile-bytecode", *dist.glob("*.whl"))
 
 
 def _link(flavour: Flavour) -> None:

@@ -10,6 +10,10 @@ class Demand:
     chat_in_flight: bool = False
     """A chat step is running. Between its tokens chat may only look idle."""
 
+    @property
+    def contested(self) -> bool:
+        return self.chat and self.poc
+
 
 class StepPolicy:
     """Chat goes first, except that PoC is owed `share` of the time that both want."""
@@ -17,17 +21,15 @@ class StepPolicy:
     def __init__(self, share: float) -> None:
         self.share = share
         self._owed_seconds = 0.0
-        self._chat_stalled = False
         self._poc_stalled = False
-        self._last_was_poc = False
+        # Set when the last step went unused: the other side gets the next one.
+        self._lend_to_poc: bool | None = None
 
     def poc_goes(self, demand: Demand) -> bool:
-        if not (demand.poc and demand.chat):
+        if not demand.contested:
             return demand.poc
-        if self._last_was_poc and self._poc_stalled:
-            return False
-        if not self._last_was_poc and self._chat_stalled and not demand.chat_in_flight:
-            return True
+        if self._lend_to_poc is not None:
+            return self._lend_to_poc
         return self._owed_seconds > 0
 
     @property
@@ -35,12 +37,11 @@ class StepPolicy:
         """PoC is owed time but found no room, so chat must stop taking more."""
         return self._poc_stalled and self._owed_seconds > 0
 
-    def launched(self, poc: bool, empty: bool) -> None:
-        self._last_was_poc = poc
+    def launched(self, demand: Demand, poc: bool, empty: bool) -> None:
+        stalled = empty and demand.contested and (poc or not demand.chat_in_flight)
+        self._lend_to_poc = not poc if stalled else None
         if poc:
-            self._poc_stalled = empty
-        else:
-            self._chat_stalled = empty
+            self._poc_stalled = stalled
 
     def charge(self, poc: bool, seconds: float) -> None:
         """Account for a finished step that the other side wanted too."""

@@ -6,7 +6,7 @@ admission, chunking and choice of victims stay stock. Between steps there is one
 """
 
 import time
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
@@ -40,7 +40,7 @@ class PocScheduler(Scheduler):
         self._last_finish = 0.0
         self._poc_had_engine = False
         self._num_nonces = 0
-        self._counts = {"yields": 0, "preemptions": 0}
+        self._counts: Counter[str] = Counter()
         logger.info(
             "%s: PoC steps of %d tokens", type(self).__name__, self._step_tokens
         )
@@ -60,10 +60,14 @@ class PocScheduler(Scheduler):
                 self._waiting_nonces.pop(req_id, None)
 
         empty = not output.total_num_scheduled_tokens
-        self._step_policy.launched(poc, empty)
+        self._step_policy.launched(demand, poc, empty)
         if not empty:
-            self._launches.append((time.monotonic(), demand.chat and demand.poc))
-            self._counts["yields"] += self._poc_had_engine and demand.poc and not poc
+            if poc:
+                self._counts["steps"] += 1
+                self._counts["steps_overlapped"] += bool(self._launches)
+            elif self._poc_had_engine and demand.poc:
+                self._counts["yields"] += 1
+            self._launches.append((time.monotonic(), demand.contested))
             self._poc_had_engine = poc
         return output
 
@@ -210,11 +214,9 @@ class PocScheduler(Scheduler):
 
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)
-        if stats is not None and any(self._counts.values()):
-            stats.poc_counts, self._counts = (
-                self._counts,
-                dict.fromkeys(self._counts, 0),
-            )
+        if stats is not None and self._counts:
+            stats.poc_counts = dict(self._counts)
+            self._counts.clear()
         return stats
 
 

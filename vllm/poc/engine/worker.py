@@ -18,7 +18,7 @@ from vllm.poc.kernels import Kernels
 from vllm.poc.projection import project
 from vllm.poc.spans import input_spans
 from vllm.utils import torch_utils
-from vllm.v1.engine.nonce import NonceParams
+from vllm.v1.nonce import NonceParams
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 

@@ -20,7 +20,7 @@ from vllm.poc.service.schemas import WorkRequest
 from vllm.sampling_params import SamplingParams
 from vllm.utils import random_uuid
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
-from vllm.v1.engine.nonce import NonceParams
+from vllm.v1.nonce import NonceParams
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -94,8 +94,8 @@ class NonceManager:
 
     def on_stats(self, stats: "SchedulerStats | None") -> None:
         if stats is not None and stats.poc_counts:
-            self._metrics.yields.inc(stats.poc_counts["yields"])
-            self._metrics.preemptions.inc(stats.poc_counts["preemptions"])
+            for name, increase in stats.poc_counts.items():
+                self._metrics.scheduler[name].inc(increase)
 
     def _on_engine_gone(self, _: asyncio.Task) -> None:
         for inbox in set(self._inboxes.values()):

@@ -28,10 +28,15 @@ class Metrics:
         self.rate = gauge("nonces_per_second", "Nonces per second, lately.")
         self.round_active = gauge("round_active", "1 while a round runs.")
         self.queued_nonces = gauge("queued_nonces", "Nonces in unfinished jobs.")
-        self.yields = counter("yields", "Times PoC had work and handed over to chat.")
-        self.preemptions = counter(
-            "preemptions", "Nonces that gave up their KV blocks."
-        )
+        self.scheduler = {
+            name: counter(name, text)
+            for name, text in [
+                ("steps", "Engine steps that ran nonces."),
+                ("steps_overlapped", "PoC steps launched before the last step ended."),
+                ("yields", "Times PoC had work and handed the engine to chat."),
+                ("preemptions", "Nonces that gave up their slot and KV blocks."),
+            ]
+        }
         self.attempts = counter("callback_attempts", "POSTs, by outcome.", "outcome")
         self.callbacks_dropped = counter(
             "callbacks_dropped", "Job callbacks given up on.", "reason"

@@ -10,7 +10,6 @@ from weakref import WeakValueDictionary
 
 import aiohttp
 import orjson
-from aiohttp.abc import AbstractResolver
 from yarl import URL
 
 from vllm.config.poc import PocConfig
@@ -51,18 +50,13 @@ def _outcome_of(status: int) -> Outcome:
 
 
 class Transport:
-    def __init__(
-        self,
-        config: PocConfig,
-        metrics: Metrics,
-        resolver: AbstractResolver | None = None,
-    ) -> None:
+    def __init__(self, config: PocConfig, metrics: Metrics) -> None:
         self._config = config
         self._metrics = metrics
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(
                 limit=MAX_CONNECTIONS,
-                resolver=GuardedResolver(resolver or aiohttp.ThreadedResolver()),
+                resolver=GuardedResolver(aiohttp.ThreadedResolver()),
             ),
             timeout=aiohttp.ClientTimeout(total=config.callback_timeout),
             cookie_jar=aiohttp.DummyCookieJar(),

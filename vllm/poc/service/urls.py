@@ -18,6 +18,7 @@ class RefusedUrl(ValueError):
 
 def _address(host: str) -> Address | None:
     """The address that `host` spells, in any form that the system would accept."""
+    host = host.rstrip(".")
     with suppress(ValueError):
         address = ipaddress.ip_address(host)
         return getattr(address, "ipv4_mapped", None) or address

@@ -1,0 +1,229 @@
+"""The real schedulers, with a pretend model that takes a second per step."""
+
+import copy
+import random
+from collections import deque
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from vllm.config.poc import PocConfig
+from vllm.engine.arg_utils import EngineArgs
+from vllm.poc.engine import scheduler as poc_scheduler
+from vllm.poc.engine import startup
+from vllm.poc.service.manager import Challenge
+from vllm.sampling_params import SamplingParams
+from vllm.utils.hashing import sha256
+from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.request import Request, RequestStatus
+from vllm.v1.structured_output import StructuredOutputManager
+
+BLOCK_SIZE, NUM_SLOTS, STEP_TOKENS = 16, 4, 48
+
+
+@pytest.fixture(scope="module")
+def base_config(tiny_model):
+    args = EngineArgs(
+        tiny_model("qwen3"),
+        max_model_len=256,
+        max_num_seqs=NUM_SLOTS,
+        max_num_batched_tokens=256,
+        block_size=BLOCK_SIZE,
+        skip_tokenizer_init=True,
+        enforce_eager=True,
+    )
+    return args.create_engine_config()
+
+
+class Engine:
+    def __init__(self, base, depth, share=0.0, num_blocks=17, policy="fcfs", poc=True):
+        config = copy.deepcopy(base)
+        config.scheduler_config.async_scheduling = depth > 1
+        config.scheduler_config.policy = policy
+        config.cache_config.num_gpu_blocks = num_blocks
+        if poc:
+            startup.enable(config, PocConfig(step_tokens=STEP_TOKENS, share=share))
+        spec = AttentionSpec(
+            block_size=BLOCK_SIZE, num_kv_heads=1, head_size=1, dtype=torch.float32
+        )
+        group = KVCacheGroup(
+            {"layer": spec}, FullAttentionManager.config(), BLOCK_SIZE, True
+        )
+        self.scheduler = config.scheduler_config.get_scheduler_cls()(
+            vllm_config=config,
+            kv_cache_config=KVCacheConfig(
+                num_blocks=num_blocks, kv_cache_tensors=[], kv_cache_groups=[group]
+            ),
+            block_size=BLOCK_SIZE,
+            structured_output_manager=StructuredOutputManager(config),
+        )
+        init_none_hash(sha256)
+        self.hasher = get_request_block_hasher(BLOCK_SIZE, sha256, 0)
+        self.depth, self.in_flight = depth, deque()
+        self.worker_slots, self.finished, self.now = set(), [], 0.0
+
+    def add_nonce(self, name, seq_len, block_hash="block"):
+        request = Challenge(block_hash, "key", seq_len, 12).request(f"poc-{name}", 0)
+        self.scheduler.add_request(
+            Request.from_engine_core_request(request, self.hasher)
+        )
+
+    def add_chat(self, name, prompt_len, max_tokens):
+        prompt = random.Random(name).choices(range(1, 200), k=prompt_len)
+        params = SamplingParams(max_tokens=max_tokens)
+        self.scheduler.add_request(
+            Request(f"chat-{name}", prompt, params, None, block_hasher=self.hasher)
+        )
+
+    def step(self):
+        step = self.scheduler.schedule()
+        self._check(step)
+        requests = [self.scheduler.requests[name] for name in step.num_scheduled_tokens]
+        rows = np.zeros((len(requests), 1))
+        output = ModelRunnerOutput(
+            req_ids=list(step.num_scheduled_tokens),
+            sampled_token_ids=[[] if r.is_prefill_chunk else [7] for r in requests],
+            logprobs=LogprobsLists(rows, rows, rows),
+        )
+        self.in_flight.append((step, output))
+        if len(self.in_flight) == self.depth:
+            self.now += bool(self.in_flight[0][0].total_num_scheduled_tokens)
+            for reply in self.scheduler.update_from_output(
+                *self.in_flight.popleft()
+            ).values():
+                self.finished += [
+                    out.request_id for out in reply.outputs if out.finished
+                ]
+        return step.num_scheduled_tokens
+
+    def _check(self, step):
+        assert len({name.partition("-")[0] for name in step.num_scheduled_tokens}) <= 1
+        if any(name.startswith("poc") for name in step.num_scheduled_tokens):
+            assert step.poc.keys() == step.num_scheduled_tokens.keys()
+            assert len({nonce.block_hash for nonce in step.poc.values()}) == 1
+            assert step.total_num_scheduled_tokens <= STEP_TOKENS
+        else:
+            assert not step.poc
+        self.worker_slots -= step.finished_req_ids | step.preempted_req_ids
+        self.worker_slots |= {new.req_id for new in step.scheduled_new_reqs}
+        assert step.num_scheduled_tokens.keys() <= self.worker_slots
+        assert len(self.worker_slots) <= NUM_SLOTS
+
+    def drain(self):
+        steps = []
+        while self.scheduler.has_requests():
+            steps.append(self.step())
+            assert len(steps) < 5000, "the scheduler is stuck"
+        return steps
+
+
+@pytest.fixture(params=[1, 2], ids=["sync", "async"])
+def make_engine(request, base_config, monkeypatch):
+    def make(**options):
+        engine = Engine(base_config, request.param, **options)
+        monkeypatch.setattr(
+            poc_scheduler, "time", SimpleNamespace(monotonic=lambda: engine.now)
+        )
+        return engine
+
+    return make
+
+
+@pytest.mark.parametrize("policy", ["fcfs", "priority"])
+def test_chat_gets_the_steps_that_stock_would_give_it(make_engine, policy):
+    def chat_steps(poc):
+        engine = make_engine(poc=poc, policy=policy)
+        if poc:
+            for index, seq_len in enumerate([200, 20, 20]):
+                engine.add_nonce(index, seq_len)
+            for _ in range(3):
+                engine.step()
+        for index in range(7):
+            engine.add_chat(index, 30 + 20 * index, 25)
+        steps = [step for step in engine.drain() if step]
+        kinds = [next(iter(step)).startswith("chat") for step in steps]
+        assert kinds == sorted(kinds, reverse=True)
+        return steps[: sum(kinds)]
+
+    assert chat_steps(poc=True) == chat_steps(poc=False)
+
+
+def test_chat_gets_in_at_once_when_nonces_hold_every_slot_and_block(make_engine):
+    engine = make_engine()
+    engine.add_nonce("long", 255)
+    for _ in range(5):
+        engine.step()
+    assert engine.scheduler.kv_cache_manager.block_pool.get_num_free_blocks() == 1
+    for index in range(NUM_SLOTS):
+        engine.add_chat(index, 40, 2)
+    assert len(engine.step()) == NUM_SLOTS
+    engine.drain()
+    assert engine.finished[-1] == "poc-long"
+
+
+def test_a_nonce_keeps_its_progress_when_chat_fits_beside_it(make_engine):
+    engine = make_engine()
+    engine.add_nonce("long", 100)
+    engine.step()
+    engine.add_chat(0, 20, 5)
+    assert sum(step.get("poc-long", 0) for step in engine.drain()) == 100 - STEP_TOKENS
+
+
+@pytest.mark.parametrize("prompt_len", [8, 100], ids=["slots", "blocks"])
+def test_the_share_holds_when_chat_would_take_everything(make_engine, prompt_len):
+    engine = make_engine(share=0.25)
+    for index in range(400):
+        engine.add_chat(index, prompt_len, 12)
+    for _ in range(5):
+        engine.step()
+    for index in range(200):
+        engine.add_nonce(index, 90)
+    steps = [step for _ in range(600) if (step := engine.step())]
+    num_poc = sum(next(iter(step)).startswith("poc") for step in steps)
+    assert num_poc / len(steps) == pytest.approx(0.25, abs=0.03)
+    assert sum(name.startswith("poc") for name in engine.finished) > 0.45 * num_poc
+
+
+def test_a_pause_holds_nonces_back(make_engine):
+    engine = make_engine()
+    engine.add_nonce(0, 10)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    assert not engine.scheduler.has_unfinished_requests()
+    assert not engine.step()
+    engine.scheduler.set_pause_state(PauseState.UNPAUSED)
+    engine.drain()
+    assert engine.finished == ["poc-0"]
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+@pytest.mark.parametrize("seed", range(12))
+def test_any_traffic_finishes_and_frees_everything(make_engine, seed, share):
+    rng = random.Random(seed)
+    engine = make_engine(share=share, policy=rng.choice(["fcfs", "priority"]))
+    scheduler, expected = engine.scheduler, set()
+    for index in range(150):
+        action = rng.random()
+        if action < 0.3:
+            engine.add_nonce(index, rng.choice([1, 9, 48, 130, 255]), rng.choice("ab"))
+            expected.add(f"poc-{index}")
+        elif action < 0.38:
+            engine.add_chat(index, rng.randint(1, 200), rng.randint(1, 20))
+            expected.add(f"chat-{index}")
+        elif action < 0.42 and scheduler.requests:
+            victim = rng.choice(list(scheduler.requests))
+            scheduler.finish_requests(victim, RequestStatus.FINISHED_ABORTED)
+            expected.remove(victim)
+        elif action < 0.44:
+            scheduler.reset_prefix_cache(reset_running_requests=True)
+        else:
+            engine.step()
+    engine.drain()
+    assert sorted(engine.finished) == sorted(expected)
+    assert scheduler.get_request_counts() == (0, 0)
+    assert scheduler.kv_cache_manager.usage == 0

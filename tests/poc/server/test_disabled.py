@@ -1,0 +1,17 @@
+"""Without the flag, the fork is plain vLLM."""
+
+from tests.support import checks
+from tests.support.client import POW
+from tests.support.oracle import Oracle
+from tests.support.server import ONE_PROCESS, Server
+
+
+def test_no_process_loads_poc(tiny_model):
+    model = tiny_model("llama")
+    with Server(model, env=ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+        assert server.greedy(checks.PROMPT, 4) == Oracle(model).greedy(checks.PROMPT, 4)
+        assert server.get(f"{POW}/status").status_code == 404
+        assert "vllm:poc" not in server.get("/metrics").text
+        imported = {line.rpartition("|")[2].strip() for line in server.log.splitlines()}
+    assert "vllm.v1.worker.cpu.standalone_model_runner" in imported
+    assert not [name for name in imported if name.startswith(("vllm.poc", "vllm._poc"))]

@@ -1,0 +1,85 @@
+"""Each kind of model and of parallelism against the oracle, with chat alongside."""
+
+import json
+
+import pytest
+
+from tests.support import checks
+from tests.support.oracle import Oracle
+from tests.support.server import INTERPRETED, ONE_PROCESS, Server
+
+pytestmark = pytest.mark.slow
+
+POC = ["--enable-poc", "--poc-step-tokens=40", "--poc-callback-interval=0.2"]
+
+
+def check(server, receiver):
+    oracle = Oracle(server.model)
+    checks.assert_matches_oracle(server, oracle, [0, 1, 2], seq_len=75)
+    checks.assert_mines_beside_chat(server, oracle, receiver)
+    return oracle
+
+
+@pytest.mark.parametrize(
+    ("family", "args"),
+    [
+        ("qwen3_moe", []),
+        ("minimax_m2", []),
+        ("deepseek_v3", []),
+        ("gemma3", []),
+        ("granite_hybrid", ["--enable-prefix-caching"]),
+        ("llava", ["--language-model-only"]),
+    ],
+)
+def test_model_family(tiny_model, receiver, family, args):
+    with Server(tiny_model(family), *POC, *args, env=ONE_PROCESS) as server:
+        check(server, receiver)
+
+
+def test_chat_compiled(tiny_model, receiver):
+    with Server(
+        tiny_model("qwen3"), *POC, "--no-enforce-eager", env=ONE_PROCESS
+    ) as server:
+        assert "DYNAMO_TRACE_ONCE" in server.log
+        check(server, receiver)
+
+
+@pytest.mark.parametrize(
+    ("family", "flag", "env"),
+    [
+        ("qwen3_moe", "--tensor-parallel-size=2", {}),
+        ("llama", "--pipeline-parallel-size=2", {}),
+        ("qwen3", "--pipeline-parallel-size=2", INTERPRETED),
+    ],
+    ids=["tp", "pp", "pp-async-gpu-runner"],
+)
+def test_model_split_over_two_ranks(tiny_model, receiver, family, flag, env):
+    with Server(tiny_model(family), *POC, flag, env=env) as server:
+        oracle = check(server, receiver)
+        checks.assert_survives_preemption(server, oracle, seq_len=400 if env else 1000)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+def test_data_parallel(tiny_model, receiver, family):
+    args = ["--data-parallel-size=2", "--api-server-count=2"]
+    with Server(tiny_model(family), *POC, *args) as server:
+        assert "so one API server runs" in server.log
+        # One nonce leaves the other rank idle; with MoE it must still take part.
+        checks.assert_matches_oracle(server, Oracle(server.model), [11], seq_len=75)
+        check(server, receiver)
+        for engine in "01":
+            assert server.metric("vllm:iteration_tokens_total_count", engine=engine) > 0
+
+
+def test_speculative_decoding_for_chat(tiny_model, receiver):
+    model = tiny_model("qwen3")
+    drafts = json.dumps(
+        {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
+    )
+    with Server(
+        model, *POC, f"--speculative-config={drafts}", env=INTERPRETED | ONE_PROCESS
+    ) as server:
+        checks.assert_matches_oracle(server, Oracle(model), [0, 1, 2, 3, 4], seq_len=1)
+        assert server.metric("vllm:spec_decode_num_drafts_total") == 0
+        check(server, receiver)
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") > 0

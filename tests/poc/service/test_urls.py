@@ -1,0 +1,113 @@
+"""The URL rules, checked without opening any connection."""
+
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry
+from yarl import URL
+
+from vllm.config.poc import PocConfig
+from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.transport import Outcome, Transport
+from vllm.poc.service.urls import (
+    GuardedResolver,
+    RefusedUrl,
+    UrlPolicy,
+    endpoint,
+    for_log,
+)
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("ftp://host/", "http://"),
+        ("//host/", "http://"),
+        ("host:8080", "http://"),
+        ("http:///path", "host"),
+        ("http://host:99999/", "port"),
+        ("http://[::1/", "malformed"),
+        ("http://host/a b", "printable"),
+        ("http://host/\r\nX: y", "printable"),
+        ("http://hôte/", "printable"),
+        ("http://169.254.1.2/", "link-local"),
+        ("http://169.254.1.2./", "link-local"),
+        ("http://user@169.254.1.2:80/", "link-local"),
+        ("http://0xa9fe0102/", "link-local"),
+        ("http://2851995906/", "link-local"),
+        ("http://0251.0376.1.2/", "link-local"),
+        ("http://[fe80::1%25eth0]/", "link-local"),
+        ("http://[::ffff:169.254.1.2]/", "link-local"),
+    ],
+)
+def test_refused(url, cause):
+    with pytest.raises(RefusedUrl, match=cause):
+        UrlPolicy(None).parse(url)
+
+
+@pytest.mark.parametrize(
+    ("host", "allowed"),
+    [
+        ("API.example.", True),
+        ("10.1.2.3", True),
+        ("[::1]", True),
+        ("11.1.2.3", False),
+        ("api.example.evil", False),
+        ("api.example@evil", False),
+        ("169.254.1.2", False),
+    ],
+)
+def test_the_allowlist(host, allowed):
+    policy = UrlPolicy(["api.example", "10.0.0.0/8", "::1", "169.254.1.2"])
+    if allowed:
+        assert policy.parse(f"https://{host}:9000/cb").port == 9000
+    else:
+        with pytest.raises(RefusedUrl):
+            policy.parse(f"https://{host}:9000/cb")
+
+
+@given(st.text("h1:/@[]%.?#-", max_size=12))
+def test_any_url_is_refused_or_usable(rest):
+    try:
+        url = endpoint(UrlPolicy(None).parse(f"http://{rest}"), "generated")
+    except RefusedUrl:
+        return
+    assert url.origin().raw_host == url.raw_host
+    assert for_log(url).endswith("/generated'")
+
+
+class Resolver:
+    def __init__(self, *addresses):
+        self.addresses = addresses
+
+    async def resolve(self, host, port, family):
+        return [{"host": address} for address in self.addresses]
+
+
+def test_a_name_is_refused_if_any_of_its_addresses_is_link_local():
+    def resolve(*addresses):
+        return asyncio.run(GuardedResolver(Resolver(*addresses)).resolve("name"))
+
+    assert resolve("127.0.0.1") == [{"host": "127.0.0.1"}]
+    with pytest.raises(RefusedUrl):
+        resolve("127.0.0.1", "169.254.1.2")
+
+
+def test_the_transport_asks_the_guard_and_takes_its_refusal_as_final(
+    receiver, monkeypatch
+):
+    def refuse(host):
+        raise RefusedUrl(host)
+
+    async def post():
+        transport = Transport(PocConfig(), Metrics(CollectorRegistry()))
+        outcome = await transport.post(URL(f"http://localhost:{receiver.port}/"), {})
+        await transport.close()
+        return outcome
+
+    assert asyncio.run(post()) == Outcome.DELIVERED
+    monkeypatch.setattr("vllm.poc.service.urls._refuse_link_local", refuse)
+    assert asyncio.run(post()) == Outcome.REJECTED
+    assert len(receiver.posts) == 1

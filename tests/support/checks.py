@@ -1,0 +1,55 @@
+"""What must hold on every engine configuration."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from tests.support.client import CHALLENGE
+from tests.support.data import TOLERANCE
+from tests.support.oracle import worst_distance
+from tests.support.receiver import wait_until
+
+PROMPT = [5, 17, 99, 3, 250, 41, 8]
+
+
+def assert_matches_oracle(server, oracle, nonces, tolerance=TOLERANCE, **challenge):
+    expected = oracle.artifacts(nonces, **CHALLENGE | challenge)
+    assert worst_distance(server.generate(nonces, **challenge), expected) < tolerance
+
+
+def assert_mines_beside_chat(server, oracle, receiver, num_chats=6, num_tokens=6):
+    """Neither side changes the other's results, and both make progress."""
+    prompts = [[*PROMPT, index] for index in range(num_chats)]
+    expected = [oracle.greedy(prompt, num_tokens) for prompt in prompts]
+    assert len({token for tokens in expected for token in tokens}) > 2
+    with (
+        server.mining(url=receiver.url, batch_size=0),
+        ThreadPoolExecutor(num_chats) as pool,
+    ):
+        wait_until(server.num_mined, 300)
+        answers = list(
+            pool.map(lambda prompt: server.greedy(prompt, num_tokens), prompts)
+        )
+        after_chat = server.num_mined()
+        wait_until(lambda: server.num_mined() > after_chat + 2, 300)
+    assert answers == expected
+    wait_until(lambda: len(receiver.artifacts()) > after_chat + 2)
+    mined = receiver.artifacts()
+    mined = mined[:: len(mined) // 50 + 1]
+    reference = oracle.artifacts([artifact["nonce"] for artifact in mined], **CHALLENGE)
+    assert worst_distance(mined, reference) < TOLERANCE
+
+
+def assert_survives_preemption(server, oracle, seq_len, num_slots=4):
+    """Chat that needs every slot arrives while a nonce is partly computed."""
+    preemptions = server.metric("vllm:poc_preemptions_total")
+    steps = server.metric("vllm:poc_steps_total")
+    request_id = server.enqueue([3], seq_len=seq_len)
+    wait_until(lambda: server.metric("vllm:poc_steps_total") > steps, 300)
+    prompts = [[*PROMPT, index] for index in range(num_slots)]
+    reply = server.ok("/v1/completions", server.completion(prompts, 8))
+    assert [c["token_ids"] for c in reply["choices"]] == [
+        oracle.greedy(p, 8) for p in prompts
+    ]
+    artifacts = server.result(request_id)["artifacts"]
+    assert server.metric("vllm:poc_preemptions_total") > preemptions
+    expected = oracle.artifacts([3], **CHALLENGE | {"seq_len": seq_len})
+    assert worst_distance(artifacts, expected) < TOLERANCE

@@ -1,0 +1,104 @@
+"""A real `vllm serve` on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import requests
+
+from tests.support.client import Client
+from tests.support.receiver import wait_until
+
+# Quick to start, and small enough that chat and PoC must compete. Later flags win.
+SMALL = [
+    "--dtype=float32",
+    "--enforce-eager",
+    "--max-model-len=1024",
+    "--max-num-seqs=4",
+    "--max-num-batched-tokens=512",
+    "--kv-cache-memory-bytes=128M",
+    '--kernel-config={"enable_jit_warmup":false}',
+]
+INTERPRETED = {"TRITON_INTERPRET": "1"}
+# The worker runs in the engine core's process, which saves a third of the start.
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+
+
+class ServerExited(Exception):
+    pass
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Server(Client):
+    def __init__(
+        self, model, *args, env=None, api_key=None, command=None, bin_dir=None
+    ):
+        port = free_port()
+        super().__init__(f"http://127.0.0.1:{port}", model, api_key)
+        bin_dir = Path(bin_dir or Path(sys.executable).parent)
+        program, *rest = command or ["vllm", "serve", model, *SMALL]
+        self._command = [
+            bin_dir / program,
+            *rest,
+            "--host=127.0.0.1",
+            f"--port={port}",
+            *args,
+        ]
+        if api_key:
+            self._command.append(f"--api-key={api_key}")
+        self._env = os.environ | {
+            "PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}",
+            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            "VLLM_LOG_STATS_INTERVAL": "1",
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            **(env or {}),
+        }
+
+    @property
+    def log(self):
+        return Path(self._folder.name, "log").read_text(errors="replace")
+
+    def _is_up(self):
+        if self.process.poll() is not None:
+            raise ServerExited(self.log)
+        with suppress(requests.RequestException):
+            return requests.get(f"{self.url}/health", timeout=1).ok
+
+    def __enter__(self):
+        self._folder = tempfile.TemporaryDirectory()
+        with Path(self._folder.name, "log").open("w") as log:
+            self.process = subprocess.Popen(
+                self._command,
+                env=self._env,
+                cwd=self._folder.name,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+        try:
+            wait_until(self._is_up, timeout=600)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *args):
+        self.process.send_signal(signal.SIGINT)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(20)
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+        print(self.log[-20_000:])  # Shown if a test fails.
+        self._folder.cleanup()

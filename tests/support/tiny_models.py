@@ -1,0 +1,122 @@
+"""Tiny random checkpoints of each kind of architecture."""
+
+import tokenizers
+import torch
+import transformers as hf
+
+VOCAB_SIZE = 256
+_COMMON = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 2048,
+    # Large enough that the layers matter and greedy output varies.
+    "initializer_range": 0.08,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_MOE = {"moe_intermediate_size": 64, "num_experts_per_tok": 2}
+
+
+def _llava():
+    # The tower is as deep as the decoder, so that its depth alone cannot find it.
+    vision = hf.CLIPVisionConfig(
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=4,
+        num_attention_heads=2,
+        image_size=28,
+        patch_size=14,
+    )
+    text = hf.Qwen3Config(**_COMMON, head_dim=32, architectures=["Qwen3ForCausalLM"])
+    return hf.LlavaConfig(
+        vision_config=vision,
+        text_config=text,
+        image_token_id=255,
+        vision_feature_layer=-1,
+    )
+
+
+CONFIGS = {
+    "llama": lambda: hf.LlamaConfig(**_COMMON),
+    "qwen3": lambda: hf.Qwen3Config(**_COMMON, head_dim=32),
+    "qwen3_moe": lambda: hf.Qwen3MoeConfig(
+        **_COMMON, **_MOE, head_dim=32, num_experts=4
+    ),
+    "minimax_m2": lambda: hf.MiniMaxM2Config(
+        **_COMMON,
+        head_dim=32,
+        rotary_dim=32,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        scoring_func="sigmoid",
+        use_routing_bias=True,
+    ),
+    "deepseek_v3": lambda: hf.DeepseekV3Config(
+        **_COMMON | {"num_key_value_heads": 4},
+        **_MOE,
+        n_routed_experts=4,
+        n_group=1,
+        topk_group=1,
+        first_k_dense_replace=2,
+        q_lora_rank=64,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+    ),
+    "gemma3": lambda: hf.Gemma3TextConfig(
+        **_COMMON | {"tie_word_embeddings": True},
+        head_dim=32,
+        sliding_window=32,
+        layer_types=["sliding_attention", "full_attention"] * 2,
+    ),
+    "granite_hybrid": lambda: hf.GraniteMoeHybridConfig(
+        **_COMMON,
+        layer_types=["mamba", "attention"] * 2,
+        num_local_experts=0,
+        shared_intermediate_size=128,
+        mamba_n_heads=8,
+        mamba_d_state=16,
+        mamba_chunk_size=32,
+        position_embedding_type="nope",
+    ),
+    "llava": _llava,
+}
+
+
+def _tokenizer():
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    inner = tokenizers.Tokenizer(
+        tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, [])
+    )
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = tokenizers.decoders.ByteLevel()
+    return hf.PreTrainedTokenizerFast(
+        tokenizer_object=inner,
+        eos_token=alphabet[2],
+        chat_template="{% for m in messages %}{{ m['content'] }}{% endfor %}",
+    )
+
+
+def save(family, path):
+    if not path.exists():
+        config = CONFIGS[family]()
+        auto = (
+            hf.AutoModelForImageTextToText
+            if family == "llava"
+            else hf.AutoModelForCausalLM
+        )
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(0)
+            model = auto.from_config(config, dtype=torch.float32)
+            # With equal gains a norm commutes with a reflection, and hides its place.
+            for name, weight in model.named_parameters():
+                if "norm" in name:
+                    weight.data += 0.3 * torch.randn_like(weight)
+        model.save_pretrained(path)
+        _tokenizer().save_pretrained(path)
+    return str(path)
