@@ -5,6 +5,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := $(abspath $(VENV))/bin
+# Set up to start quickly beside other programs; docs/install.md has production's.
+SERVER = $(BIN)/vllm serve $(MODEL) --enable-poc --host 127.0.0.1 --enforce-eager \
+	--max-num-seqs 16 --kv-cache-memory-bytes 2G $(ARGS)
 # The environment's programs, such as ninja, serve torch's compiler too.
 export PATH := $(BIN):$(PATH)
 
@@ -14,11 +17,10 @@ install:
 	@$(PYTHON) -m tools.install $(VENV)
 
 demo: install
-	$(BIN)/python examples/demo.py $(MODEL)
+	$(BIN)/python examples/demo.py $(SERVER)
 
 serve: install
-	$(BIN)/vllm serve $(MODEL) --enable-poc --host 127.0.0.1 \
-		--kv-cache-memory-bytes 2G $(ARGS)
+	$(SERVER)
 
 test: install lint
 	$(BIN)/pytest

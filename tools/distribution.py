@@ -5,7 +5,6 @@ import os
 import platform
 import shutil
 import tempfile
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -117,9 +116,8 @@ class Flavour:
 def _base_requirements() -> dict[str, list[str]]:
     """The base wheel's requirements by extra; "" holds the unconditional ones."""
     metadata = upstream.metadata(upstream.wheel())
-    by_extra = defaultdict(
-        list, {e: [] for e in metadata.get_all("Provides-Extra", [])}
-    )
+    names = ["", *metadata.get_all("Provides-Extra", [])]
+    by_extra: dict[str, list[str]] = {name: [] for name in names}
     for line in metadata.get_all("Requires-Dist", []):
         requirement, _, extra = line.partition("extra == ")
         requirement = requirement.removesuffix(" and ").removesuffix("; ")

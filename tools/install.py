@@ -58,7 +58,7 @@ def _install(flavour: Flavour) -> None:
     if subprocess.run(build, cwd=ROOT, env=env).returncode:
         sys.exit(1)
     _say("Installing the wheel")
-    # Without bytecode, each of a server's processes takes several times as long to start.
+    # Without bytecode, each of a server's processes takes twice as long to start.
     _uv_install("--no-deps", "--reinstall", "--compile-bytecode", *dist.glob("*.whl"))
 
 
@@ -91,7 +91,7 @@ def main(environment: Path) -> None:
                 raise BuildError(
                     "Python's venv module is incomplete: install python3-venv"
                 ) from None
-        os.execv(python, [python, "-m", "tools.install", environment])
+        os.execv(python, (python, "-m", "tools.install", environment))
 
     stamp = environment / "installed"
     base = os.environ.get("POC_BASE_WHEEL", "")

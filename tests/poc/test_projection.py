@@ -70,7 +70,7 @@ def test_rotation_keeps_lengths_and_has_the_moments_of_its_reflections():
 
 
 def agreement(dimensions, values):
-    """Mean product of values that different nonces give one dimension, over the mean square."""
+    """Mean product of two nonces' values for one dimension, over the mean square."""
     dimensions, values = dimensions.flatten(), values.flatten().double()
     counts = dimensions.bincount()
     products = dimensions.bincount(values).square() - dimensions.bincount(

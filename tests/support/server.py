@@ -93,12 +93,13 @@ class Server(Client):
             raise
         return self
 
-    def __exit__(self, *args):
+    def __exit__(self, error_type=None, *args):
         self.process.send_signal(signal.SIGINT)
         with suppress(subprocess.TimeoutExpired):
             self.process.wait(20)
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-        print(self.log[-20_000:])  # Shown if a test fails.
+        if error_type or "ERROR" in self.log:
+            print(self.log[-20_000:])
         self._folder.cleanup()

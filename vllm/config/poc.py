@@ -7,13 +7,16 @@ This stands outside `vllm.poc`, which loads only when PoC is enabled.
 import argparse
 import os
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field, ValidationError
 
 from vllm import envs
 from vllm.config.utils import config
 from vllm.logger import init_logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 logger = init_logger(__name__)
 
@@ -47,8 +50,8 @@ class PocConfig:
     share: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of engine time that PoC is guaranteed while chat is busy. Unset, it is
     0 with priority "chat" and 0.5 with priority "poc"."""
-    step_tokens: Count | None = None
-    """The most tokens in a PoC step, which bounds how long new chat waits. Unset, it
+    step_tokens: Annotated[int, Field(ge=0)] = 0
+    """The most tokens in a PoC step, which bounds how long new chat waits. With 0 it
     is 512 on a CPU and --max-num-batched-tokens on a GPU."""
     batch_size: Annotated[int, Field(ge=0)] = 32
     """Nonces in flight per data-parallel rank when a request gives no batch_size. With
@@ -80,6 +83,11 @@ class PocConfig:
     """Host names, addresses or CIDR ranges that callbacks may go to. Unset, any host
     that is not link-local may receive them."""
 
+    @staticmethod
+    def of(vllm_config: "VllmConfig") -> "PocConfig":
+        assert vllm_config.poc_config is not None, "PoC is not enabled"
+        return vllm_config.poc_config
+
     @property
     def guaranteed_share(self) -> float:
         if self.share is not None:
@@ -107,13 +115,15 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
         if name in _VARIABLES:
             kwargs["help"] += f" Variable: {_VARIABLES[name]}."
         # Left out unless given, so that a variable can stand in.
-        group.add_argument(_flag(name), **kwargs | {"default": argparse.SUPPRESS})
+        kwargs["default"] = argparse.SUPPRESS
+        group.add_argument(_flag(name), **kwargs)
 
 
 def _build(flags: dict[str, Any], profile: dict[str, Any]) -> PocConfig:
     variables = {n: os.environ[v] for n, v in _VARIABLES.items() if os.environ.get(v)}
+    settings: dict[str, Any] = {**profile, **variables, **flags}
     try:
-        return PocConfig(**profile | variables | flags)
+        return PocConfig(**settings)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])

@@ -19,7 +19,7 @@ def rotate(x: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
 def project(
     hidden: torch.Tensor, pick_seeds: torch.Tensor, rotation_seeds: torch.Tensor
 ) -> torch.Tensor:
-    """Map `[n, H]` states to `[n, k]` float32 vectors, given `[n]`, `[n, k-1]` seeds."""
+    """Map `[n, H]` states to `[n, k]` float32 vectors by `[n]`, `[n, k-1]` seeds."""
     dimensions = pick(pick_seeds, hidden.shape[-1], rotation_seeds.shape[-1] + 1)
     picked = _normalize(hidden.float()).gather(-1, dimensions)
     return _normalize(rotate(picked, rotation_seeds))

@@ -17,7 +17,7 @@ def configure(tiny_model):
     return configure
 
 
-@pytest.mark.parametrize(("asked", "given"), [(None, 512), (64, 64), (10**6, 1024)])
+@pytest.mark.parametrize(("asked", "given"), [(0, 512), (64, 64), (10**6, 1024)])
 def test_a_step_fits_the_engines_budget(configure, asked, given):
     assert configure({"step_tokens": asked}).poc_config.step_tokens == given
 

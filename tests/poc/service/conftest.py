@@ -1,4 +1,4 @@
-"""The whole service over real HTTP, on a pretend engine that tests can hold or break."""
+"""The whole service over real HTTP, on a pretend engine to hold or break."""
 
 import asyncio
 import logging

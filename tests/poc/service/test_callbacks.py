@@ -17,7 +17,7 @@ def dropped(node, **labels):
 
 
 def settle(node):
-    """Wait until every artifact counts as delivered or dropped; returns the delivered."""
+    """The number delivered, once every artifact counts as delivered or dropped."""
     name = "vllm:poc_artifacts_delivered_total"
     wait_until(
         lambda: (

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
 
+from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
 from vllm.poc.engine.policy import Demand, StepPolicy
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -21,10 +22,16 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.nonce import NonceParams
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 logger = init_logger(__name__)
+
+
+def _nonce(request: Request) -> NonceParams:
+    assert request.poc is not None
+    return request.poc
 
 
 class PocScheduler(Scheduler):
@@ -32,8 +39,8 @@ class PocScheduler(Scheduler):
         self._waiting_nonces: OrderedDict[str, Request] = OrderedDict()
         self._in_step = False
         super().__init__(*args, **kwargs)
-        config = self.vllm_config.poc_config
-        self._step_tokens: int = config.step_tokens
+        config = PocConfig.of(self.vllm_config)
+        self._step_tokens = config.step_tokens
         self._step_policy = StepPolicy(config.guaranteed_share)
         # Launch times of unfinished steps, and whether both kinds wanted each.
         self._launches: deque[tuple[float, bool]] = deque()
@@ -55,7 +62,7 @@ class PocScheduler(Scheduler):
             output = super().schedule(throttle_prefills and not poc)
         if poc:
             scheduled = output.num_scheduled_tokens
-            output.poc = {req_id: self.requests[req_id].poc for req_id in scheduled}
+            output.poc = {req_id: _nonce(self.requests[req_id]) for req_id in scheduled}
             for req_id in scheduled:
                 self._waiting_nonces.pop(req_id, None)
 
@@ -160,13 +167,15 @@ class PocScheduler(Scheduler):
         # The oldest nonce with work left decides which block this step serves.
         unfinished = (r for r in running if r.num_computed_tokens < r.num_tokens)
         leader = next(chain(unfinished, self._waiting_nonces.values(), running))
-        key = leader.poc.step_key
-        waiting = (r for r in self._waiting_nonces.values() if r.poc.step_key == key)
+        key = _nonce(leader).step_key
+        waiting = (
+            r for r in self._waiting_nonces.values() if _nonce(r).step_key == key
+        )
         num_tokens = self._step_tokens
         if not self.scheduler_config.enable_chunked_prefill:
             num_tokens = max(num_tokens, leader.num_tokens)
         with self._showing(
-            [request for request in running if request.poc.step_key == key],
+            [request for request in running if _nonce(request).step_key == key],
             self.max_num_active_reqs,
             waiting=FCFSRequestQueue(islice(waiting, self.max_num_active_reqs)),
             kv_holding_waiting=FCFSRequestQueue(),

@@ -4,12 +4,12 @@ One object serves both model runners. It keeps nothing per request, because each
 names its nonces, and nothing in a step waits for the device.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
 
-from vllm.config.poc import MAX_K_DIM
+from vllm.config.poc import MAX_K_DIM, PocConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.poc.engine.reflections import Reflections, find_layers
@@ -35,10 +35,11 @@ class PocWorker:
         self._runner = runner
         config = runner.model_config
         self._hidden_size = config.get_hidden_size()
+        self._dtype = cast(torch.dtype, config.dtype)
         self._kernels = Kernels.for_device(runner.device)
         layers = find_layers(runner.model, config.get_total_num_hidden_layers())
         self._reflections = Reflections(
-            layers, self._hidden_size, runner.device, config.dtype, self._kernels
+            layers, self._hidden_size, runner.device, self._dtype, self._kernels
         )
         self._nonces: dict[str, NonceParams] | None = None
         self._profiling = False
@@ -67,7 +68,7 @@ class PocWorker:
     def profile(self) -> None:
         """Run a full step at start-up, to count its memory and to try the model."""
         runner = self._runner
-        num_tokens = runner.vllm_config.poc_config.step_tokens
+        num_tokens = PocConfig.of(runner.vllm_config).step_tokens
         if not runner.scheduler_config.enable_chunked_prefill:
             num_tokens = runner.max_num_tokens
         self._profiling = True
@@ -144,7 +145,7 @@ class PocWorker:
             spans += input_spans(nonce.input_seeds, size, begin, end, row * width)
         embeddings = torch.empty(
             (batch.num_tokens_after_padding, width),
-            dtype=self._runner.model_config.dtype,
+            dtype=self._dtype,
             device=self._runner.device,
         )
         self._kernels.fill_normal(embeddings, spans)

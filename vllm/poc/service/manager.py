@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vllm.config.poc import PocConfig
 from vllm.poc import seeds
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.metrics import Metrics
@@ -73,6 +74,7 @@ class Challenge:
 class NonceManager:
     def __init__(self, engine: "AsyncLLM", metrics: Metrics) -> None:
         self._engine = engine
+        self._config = PocConfig.of(engine.vllm_config)
         self._metrics = metrics
         self._inboxes: dict[str, asyncio.Queue[EngineCoreOutput | None]] = {}
         self._prefix = f"poc-{random_uuid()}"
@@ -104,9 +106,9 @@ class NonceManager:
     def _num_in_flight(self, batch_size: int | None, seq_len: int) -> int:
         config = self._engine.vllm_config
         if batch_size is None:
-            batch_size = config.poc_config.batch_size
+            batch_size = self._config.batch_size
         per_step = min(
-            -(-config.poc_config.step_tokens // seq_len),
+            -(-self._config.step_tokens // seq_len),
             config.scheduler_config.max_num_seqs,
         )
         # Enough for every step in flight, the next one, and the replies on their way.

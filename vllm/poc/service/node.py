@@ -39,7 +39,7 @@ class Node:
         self._engine = engine
         self._model_names = model_names
         self._metrics = metrics
-        self._config: PocConfig = engine.vllm_config.poc_config
+        self._config = PocConfig.of(engine.vllm_config)
         self._urls = UrlPolicy(self._config.callback_allowed_hosts)
         self._manager = NonceManager(engine, metrics)
         self._transport = Transport(self._config, metrics)
@@ -59,7 +59,7 @@ class Node:
         return self._round is not None and self._config.priority == "poc"
 
     def _admit_chat(self) -> None:
-        """Stops what had passed the HTTP gate, but not the engine's, as a round began."""
+        """Stops requests that were already past the HTTP gate as a round began."""
         if self.owns_engine:
             raise GracefulHTTPError(ROUND_ACTIVE, HTTPStatus.SERVICE_UNAVAILABLE)
 
@@ -92,7 +92,7 @@ class Node:
         if params.seq_len >= model.max_model_len:
             raise PocError(
                 HTTPStatus.BAD_REQUEST,
-                f"params.seq_len: must be below the context length, {model.max_model_len}",
+                f"params.seq_len: must be below max_model_len, {model.max_model_len}",
             )
         if params.k_dim > model.get_hidden_size():
             raise PocError(

@@ -19,7 +19,7 @@ _CONFIG_FIELDS = {"node_count", "group_id", "n_groups"}
 
 
 class Round:
-    """Mines from its creation until `task` is cancelled, fails or runs out of nonces."""
+    """Mines until `task` is cancelled, fails or runs out of nonces."""
 
     def __init__(
         self, body: RoundRequest, manager: NonceManager, feed: RoundFeed

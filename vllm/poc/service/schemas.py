@@ -46,8 +46,8 @@ class Body(BaseModel):
             return cls.model_validate(from_json(raw))
         except ValidationError as error:
             problems = [
-                f"{'.'.join(map(str, problem['loc']))[:100] or 'body'}: {problem['msg']}"
-                for problem in error.errors(include_input=False)[:5]
+                f"{'.'.join(map(str, found['loc']))[:100] or 'body'}: {found['msg']}"
+                for found in error.errors(include_input=False)[:5]
             ]
             raise PocError(HTTPStatus.BAD_REQUEST, "; ".join(problems)) from None
         except ValueError as error:
