@@ -13,8 +13,8 @@ from tools.common import PIN, ROOT, BuildError
 
 # Only extras upstream.
 _OUR_REQUIREMENTS = ["scipy", "matplotlib"]
-# The `cpu-*` patches call into this file, so the stock baseline has it too.
-_BASELINE_OVERLAY = Path("vllm/platforms/cpu_build.py")
+# The `cpu-*` patches call into these files, so the stock baseline has them too.
+_BASELINE_OVERLAY = "platforms/cpu_*.py"
 
 
 def _has_nvidia_gpu() -> bool:
@@ -81,11 +81,11 @@ class Flavour:
 
     def overlay(self) -> list[Path]:
         """Our own files, relative to the repository and to site-packages alike."""
-        if self.stock:
-            return [_BASELINE_OVERLAY]
         return sorted(
             path.relative_to(ROOT)
-            for path in (ROOT / "vllm").rglob("*")
+            for path in (ROOT / "vllm").glob(
+                _BASELINE_OVERLAY if self.stock else "**/*"
+            )
             if path.is_file() and "__pycache__" not in path.parts
         )
 

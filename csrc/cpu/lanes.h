@@ -38,10 +38,6 @@ struct BFloat16 {
     const __m256i odd = _mm256_and_si256(_mm256_srli_epi32(bits, 16), _mm256_set1_epi32(1));
     return _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7FFF)), odd);
   }
-  static __m256 load(const Stored* from) {
-    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
-    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
-  }
   static __m256 round(__m256 x) {
     return _mm256_castsi256_ps(_mm256_and_si256(biased(x), _mm256_set1_epi32(~0xFFFF)));
   }
@@ -52,14 +48,6 @@ struct BFloat16 {
         _mm_packus_epi32(_mm256_castsi256_si128(high), _mm256_extracti128_si256(high, 1)));
   }
 };
-
-// The first `count` elements; the other lanes are zero.
-template <typename Dtype>
-__m256 load_first(const typename Dtype::Stored* from, int64_t count) {
-  typename Dtype::Stored padded[kLanes] = {};
-  std::memcpy(padded, from, count * sizeof *from);
-  return Dtype::load(padded);
-}
 
 // Lanes [begin, end), written from `to` onwards.
 template <typename Dtype>

@@ -12,6 +12,7 @@ from pathlib import Path
 import requests
 
 from tests.support.client import Client
+from tests.support.data import ROOT
 from tests.support.receiver import wait_until
 
 # Quick to start, and small enough that chat and PoC must compete. Later flags win.
@@ -22,11 +23,14 @@ SMALL = [
     "--max-num-seqs=4",
     "--max-num-batched-tokens=512",
     "--kv-cache-memory-bytes=128M",
-    '--kernel-config={"enable_jit_warmup":false}',
 ]
 INTERPRETED = {"TRITON_INTERPRET": "1"}
+# Opens `Server.rpc`, and lets workers load classes from this checkout.
+INSPECTED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
 # The worker runs in the engine core's process, which saves a third of the start.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# Upstream would bind each rank to cores of its own, and two are too few for that.
+_SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 class ServerExited(Exception):
@@ -41,7 +45,14 @@ def free_port():
 
 class Server(Client):
     def __init__(
-        self, model, *args, env=None, api_key=None, command=None, bin_dir=None
+        self,
+        model,
+        *args,
+        env=None,
+        api_key=None,
+        command=None,
+        bin_dir=None,
+        shared_cores=True,
     ):
         port = free_port()
         super().__init__(f"http://127.0.0.1:{port}", model, api_key)
@@ -58,16 +69,20 @@ class Server(Client):
             self._command.append(f"--api-key={api_key}")
         self._env = os.environ | {
             "PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}",
-            "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             "VLLM_LOG_STATS_INTERVAL": "1",
-            "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
+            **(_SHARED_CORES if shared_cores else {}),
             **(env or {}),
         }
 
     @property
     def log(self):
         return Path(self._folder.name, "log").read_text(errors="replace")
+
+    def rpc(self, method, *args):
+        return self.ok("/collective_rpc", {"method": method, "args": args})["results"][
+            0
+        ]
 
     def _is_up(self):
         if self.process.poll() is not None:

@@ -53,6 +53,8 @@ class PocConfig:
     step_tokens: Annotated[int, Field(ge=0)] = 0
     """The most tokens in a PoC step, which bounds how long new chat waits. With 0 it
     is 512 on a CPU and --max-num-batched-tokens on a GPU."""
+    compile: bool = True
+    """Compile PoC steps whenever chat's are compiled."""
     batch_size: Annotated[int, Field(ge=0)] = 32
     """Nonces in flight per data-parallel rank when a request gives no batch_size. With
     0 the engine chooses."""

@@ -6,6 +6,7 @@ has it and upstream's wider libraries are installed too.
 """
 
 import os
+import platform
 from importlib.util import find_spec
 
 import torch
@@ -28,3 +29,8 @@ def has_amx() -> bool:
 def interprets_triton() -> bool:
     """Whether the GPU model runner is to run here, under Triton's interpreter."""
     return os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None
+
+
+def lacks_16_bit_matmul() -> bool:
+    """This one follows the processor alone, since torch brings those kernels."""
+    return platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()

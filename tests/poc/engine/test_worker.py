@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from tests.support import oracle
+from vllm.config.poc import PocConfig
+from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.poc.engine.worker import PocWorker
 from vllm.poc.service.manager import Challenge
@@ -47,6 +49,7 @@ def run(model, num_layers=2):
         SimpleNamespace(
             model=model,
             model_config=config,
+            vllm_config=SimpleNamespace(poc_config=PocConfig()),
             device=torch.device("cpu"),
             is_first_pp_rank=True,
             vocab_size=VOCAB,
@@ -66,7 +69,8 @@ def run(model, num_layers=2):
         positions=torch.tensor([2, 3, 0, 1, 2, 0]),
         input_ids=torch.zeros(6, dtype=torch.int32),
     )
-    return worker.forward({"input_ids": batch.input_ids}, batch)
+    with override_forward_context(ForwardContext({}, {}, {})):
+        return worker.forward({"input_ids": batch.input_ids}, batch)
 
 
 def test_a_model_that_reads_token_ids_gets_the_seeded_ones():

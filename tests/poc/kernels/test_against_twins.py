@@ -94,6 +94,17 @@ def test_reflection_is_the_twins_bit_for_bit(shape, dtype):
     assert torch.equal(on_device.cpu(), x)
 
 
+@pytest.mark.skipif(KERNELS.name != "C++", reason="only it has a path for large outputs")
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_reflection_is_the_twins_too(dtype):
+    x, v = states(4100, 4096, dtype=dtype), direction(torch.tensor(5), 4096).to(dtype)
+    expected = torch.empty_like(x)
+    twins.reflect(expected, x, v)
+    assert torch.equal(KERNELS.reflect(x, v), expected)
+    unaligned = torch.empty(x.numel() + 1, dtype=dtype)[1:].view_as(x)
+    assert torch.equal(KERNELS.reflect(x, v, unaligned), expected)
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_the_twin_rounds_where_the_network_does(dtype):
     x, v = states(500, 576, dtype=dtype), direction(torch.tensor(5), 576).to(dtype)

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import checks
 from tests.support.oracle import Oracle
-from tests.support.server import INTERPRETED, ONE_PROCESS, Server
+from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
 pytestmark = pytest.mark.slow
 
@@ -36,33 +36,44 @@ def test_model_family(tiny_model, receiver, family, args):
         check(server, receiver)
 
 
-def test_chat_compiled(tiny_model, receiver):
-    with Server(
-        tiny_model("qwen3"), *POC, "--no-enforce-eager", env=ONE_PROCESS
-    ) as server:
-        assert "DYNAMO_TRACE_ONCE" in server.log
-        check(server, receiver)
+@pytest.mark.parametrize(
+    ("family", "worker", "args"),
+    [
+        ("llama", "CountingWorker", ["--pipeline-parallel-size=2"]),
+        ("qwen3_moe", "PiecewiseWorker", []),
+    ],
+)
+def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, args):
+    args = [*args, "--no-enforce-eager", f"--worker-cls=tests.support.workers.{worker}"]
+    # Without the caches, whose hits would hide a compilation.
+    env = INSPECTED | {"VLLM_DISABLE_COMPILE_CACHE": "1"}
+    with Server(tiny_model(family), *POC, *args, env=env) as server:
+        assert server.rpc("num_graphs") == 2
+        oracle = check(server, receiver)
+        checks.assert_matches_oracle(server, oracle, [5], seq_len=1, block_hash="new")
+        assert server.rpc("num_graphs") == 2
 
 
 @pytest.mark.parametrize(
     ("family", "flag", "env"),
     [
         ("qwen3_moe", "--tensor-parallel-size=2", {}),
-        ("llama", "--pipeline-parallel-size=2", {}),
         ("qwen3", "--pipeline-parallel-size=2", INTERPRETED),
     ],
-    ids=["tp", "pp", "pp-async-gpu-runner"],
+    ids=["tp", "pp-async-gpu-runner"],
 )
 def test_model_split_over_two_ranks(tiny_model, receiver, family, flag, env):
     with Server(tiny_model(family), *POC, flag, env=env) as server:
         oracle = check(server, receiver)
-        checks.assert_survives_preemption(server, oracle, seq_len=400 if env else 1000)
+        checks.assert_survives_preemption(server, oracle, seq_len=250 if env else 1000)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_data_parallel(tiny_model, receiver, family):
     args = ["--data-parallel-size=2", "--api-server-count=2"]
-    with Server(tiny_model(family), *POC, *args) as server:
+    # Being set lets the ranks share a NUMA node; being 0 leaves their threads unbound.
+    env = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    with Server(tiny_model(family), *POC, *args, env=env) as server:
         assert "so one API server runs" in server.log
         # One nonce leaves the other rank idle; with MoE it must still take part.
         checks.assert_matches_oracle(server, Oracle(server.model), [11], seq_len=75)

@@ -2,18 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import nn
 
+from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.poc import seeds
 from vllm.poc.gpu_random import direction
 from vllm.poc.kernels import Kernels
+from vllm.utils.torch_utils import direct_register_custom_op
 
+_CONTEXT_KEY = "poc"
 _NUM_CACHED_BLOCKS = 4
 
 
@@ -43,6 +48,48 @@ def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
     return {i: m for i, m in enumerate(layers) if not isinstance(m, PPMissingLayer)}
 
 
+@dataclass
+class _Step:
+    kernels: Kernels
+    vectors: dict[torch.dtype, torch.Tensor]
+    rows_reflected: list[int] = field(default_factory=list)
+
+
+def is_poc_step() -> bool:
+    return _CONTEXT_KEY in get_forward_context().additional_kwargs
+
+
+def _reflect(x: torch.Tensor, row: int) -> torch.Tensor:
+    step: _Step = get_forward_context().additional_kwargs[_CONTEXT_KEY]
+    step.rows_reflected.append(row)
+    # Some models keep their residual in float32.
+    vectors = step.vectors.get(x.dtype, step.vectors[torch.float32])
+    return step.kernels.reflect(x, vectors[row])
+
+
+# Opaque to the compiler, which would drop the protocol's roundings. It finds the
+# block's vectors as it runs, so a new block never recompiles.
+direct_register_custom_op(
+    "poc_reflect", _reflect, fake_impl=lambda x, row: x.new_empty(x.shape)
+)
+
+
+def _hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
+    def reflect(x: Any) -> torch.Tensor:
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(
+                f"--enable-poc does not work with {type(layer).__name__}: "
+                f"it returns {type(x).__name__} where PoC needs a tensor"
+            )
+        return torch.ops.vllm.poc_reflect(x, row)
+
+    if not isinstance(output, tuple):
+        return reflect(output)
+    if len(output) == 1 or output[1] is None:
+        return (reflect(output[0]), *output[1:])
+    return (reflect(output[0]), reflect(output[1]), *output[2:])
+
+
 class Reflections:
     def __init__(
         self,
@@ -68,31 +115,16 @@ class Reflections:
     @contextmanager
     def applied(self, block_hash: str) -> Iterator[None]:
         """Hook the layers for one forward pass. Chat never meets a hook."""
-        vectors = self._vectors(block_hash)
-        reflected: list[int] = []
-
-        def hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
-            def reflect(x: Any) -> torch.Tensor:
-                if not isinstance(x, torch.Tensor):
-                    raise TypeError(
-                        f"--enable-poc does not work with {type(layer).__name__}: "
-                        f"it returns {type(x).__name__} where PoC needs a tensor"
-                    )
-                # Some models keep their residual in float32.
-                v = vectors.get(x.dtype, vectors[torch.float32])[row]
-                return self._kernels.reflect(x, v)
-
-            reflected.append(row)
-            if not isinstance(output, tuple):
-                return reflect(output)
-            return (*(x if x is None else reflect(x) for x in output[:2]), *output[2:])
-
+        step = _Step(self._kernels, self._vectors(block_hash))
+        get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
         with ExitStack() as hooks:
             for row, layer in enumerate(self._layers.values()):
-                hooks.enter_context(layer.register_forward_hook(partial(hook, row)))
+                hooks.enter_context(layer.register_forward_hook(partial(_hook, row)))
             yield
         # A missed reflection would yield wrong vectors, and those are punished.
-        if reflected != list(range(len(self._layers))):
+        if [row for row, _ in groupby(step.rows_reflected)] != [
+            *range(len(self._layers))
+        ]:
             raise RuntimeError(
                 "--enable-poc does not work with this model: it did not call each of "
                 f"its {len(self._layers)} decoder layers once, in order"

@@ -12,6 +12,7 @@ import torch
 from vllm.config.poc import MAX_K_DIM, PocConfig
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.poc.engine.compiled import compile_for_poc
 from vllm.poc.engine.reflections import Reflections, find_layers
 from vllm.poc.gpu_random import mix
 from vllm.poc.kernels import Kernels
@@ -43,11 +44,16 @@ class PocWorker:
         )
         self._nonces: dict[str, NonceParams] | None = None
         self._profiling = False
+        self._config = PocConfig.of(runner.vllm_config)
+        compiled = self._config.compile and compile_for_poc(
+            runner.model, layers.values()
+        )
         logger.info(
-            "PoC runs on %s with %s kernels and %d layers",
+            "PoC runs on %s with %s kernels and %d %s layers",
             type(runner).__name__,
             self._kernels.name,
             len(layers),
+            "compiled" if compiled else "eager",
         )
 
     @property
@@ -66,9 +72,10 @@ class PocWorker:
         return self.active
 
     def profile(self) -> None:
-        """Run a full step at start-up, to count its memory and to try the model."""
+        """Run a full step at start-up, to try, compile and measure the model."""
         runner = self._runner
-        num_tokens = PocConfig.of(runner.vllm_config).step_tokens
+        # Traced at one token, a graph would be fixed to that size.
+        num_tokens = min(max(2, self._config.step_tokens), runner.max_num_tokens)
         if not runner.scheduler_config.enable_chunked_prefill:
             num_tokens = runner.max_num_tokens
         self._profiling = True

@@ -47,10 +47,12 @@ class Kernels:
         if spans:
             self._backend.fill_normal(out, spans)
 
-    def reflect(self, x: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def reflect(
+        self, x: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None
+    ) -> torch.Tensor:
         """`x - 2(x·v)v` along the last axis, with `v` rounded to the dtype of `x`.
 
-        Never in place: a model may hold on to a tensor that a layer has returned.
+        It makes a new tensor by default: a model may hold on to a layer's output.
         """
         if x.shape[-1:] != v.shape or x.device != v.device:
             raise ValueError(
@@ -58,7 +60,14 @@ class Kernels:
                 f"along {tuple(v.shape)} on {v.device}"
             )
         x = x.contiguous()
-        out = torch.empty_like(x)
+        if out is None:
+            out = torch.empty_like(x)
+        elif (out.shape, out.dtype, out.device) != (
+            x.shape,
+            x.dtype,
+            x.device,
+        ) or not out.is_contiguous():
+            raise ValueError("out must be contiguous, and like x")
         if x.numel():
             self._backend.reflect(out, x, v.to(x.dtype).contiguous())
         return out

@@ -1,0 +1,100 @@
+"""Check and time PoC's Triton kernels on a GPU: `python benchmarks/gpu_check.py`.
+
+It needs only torch, numpy and triton, and exits with 1 if any check fails.
+"""
+
+import os
+import sys
+import types
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+# Take `vllm.poc` from this checkout, whether or not a vLLM is installed.
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[0] = str(ROOT)
+sys.modules["vllm"] = types.ModuleType("vllm")
+sys.modules["vllm"].__path__ = [str(ROOT / "vllm")]
+
+from benchmarks.kernels import KernelBenchmark  # noqa: E402
+from vllm.poc.gpu_random import direction, mix, pick  # noqa: E402
+from vllm.poc.kernels import Kernels, twins  # noqa: E402
+from vllm.poc.spans import input_spans  # noqa: E402
+
+Checks = Iterator[tuple[str, bool]]
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def check_inputs(kernels: Kernels, device: torch.device, size: int) -> Checks:
+    """The twins run on the host, which does not depend on the GPU at hand."""
+    for seeds in ([2**32 - 1], list(range(8))):
+        for begin, end in [(0, size), (size // 3, size - 5)]:
+            name = f"inputs [{begin}, {end}) from {len(seeds)} seeds"
+            spans = input_spans(seeds, size, begin, end)
+            twin = torch.empty(end - begin)
+            twins.fill_normal(twin, spans)
+            outs = [
+                torch.zeros_like(twin, dtype=dtype, device=device) for dtype in DTYPES
+            ]
+            for out in outs:
+                kernels.fill_normal(out, spans)
+            error = float((outs[0].cpu() - twin).abs().max())
+            yield f"{name}: largest error {error:.1e}", error <= 2e-6
+            yield (
+                f"{name}: 16-bit casts",
+                all(o.equal(outs[0].to(o.dtype)) for o in outs),
+            )
+
+
+def check_reflection(kernels: Kernels, device: torch.device, rows: int) -> Checks:
+    for width in (261, 576, 3072, 4096, 7168):
+        for dtype in DTYPES:
+            x = (torch.randn(rows, width) * torch.randn(width).exp()).to(dtype)
+            v = direction(torch.tensor(width), width).to(dtype)
+            twin = torch.empty_like(x)
+            twins.reflect(twin, x, v)
+            ours = kernels.reflect(x.to(device), v.to(device)).cpu()
+            yield f"reflection {rows} x {width} {dtype}: bit for bit", ours.equal(twin)
+
+
+def check_pick(device: torch.device) -> Checks:
+    for width in (576, 1024, 3072, 4096, 7168):
+        seeds = torch.randint(2**32, (64,), device=device)
+        scores = mix(torch.arange(width, device=device), seeds[:, None])
+        for k in (12, 256):
+            ours = pick(seeds, width, k)
+            batched = scores.topk(k, largest=False, sorted=False).indices
+            alone = torch.stack(
+                [(-row).topk(k, sorted=False).indices for row in scores]
+            )
+            name = f"pick {k} of {width}: the order of topk(sorted=False)"
+            yield name, ours.equal(batched) and ours.equal(alone)
+
+
+def main() -> None:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    if not (interpreted or torch.cuda.is_available()):
+        sys.exit("No CUDA GPU. TRITON_INTERPRET=1 tries this script at small sizes.")
+    device, shrink = (
+        (torch.device("cpu"), 256) if interpreted else (torch.device("cuda"), 1)
+    )
+    print("Triton's interpreter" if interpreted else torch.cuda.get_device_name())
+    torch.manual_seed(0)
+    kernels = Kernels.for_device(device)
+    checks = [
+        *check_inputs(kernels, device, 1024 * 4096 // shrink + 1),
+        *check_reflection(kernels, device, 512 // shrink),
+    ]
+    if interpreted:
+        print("skip  the pick's order, which only CUDA's topk gives")
+    else:
+        checks += check_pick(device)
+    for name, passed in checks:
+        print("ok   " if passed else "FAIL ", name)
+    KernelBenchmark(device, shrink).run()
+    sys.exit(not all(passed for _, passed in checks))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""A compiled form of the decoder for PoC steps, apart from chat's.
+
+Chat's graph drops its guards, so it is frozen without hooks and without input
+embeddings. PoC compiles the same module again, under a tag of its own.
+"""
+
+import inspect
+from collections.abc import Collection
+from typing import Any
+
+from torch import nn
+
+from vllm.compilation.backends import set_model_tag
+from vllm.compilation.decorators import support_torch_compile
+from vllm.forward_context import get_forward_context
+from vllm.poc.engine.reflections import is_poc_step
+
+
+def _twin(decoder: Any) -> nn.Module:
+    class PocDecoder(nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.decoder = decoder
+
+        def forward(self, *args: Any, **kwargs: Any) -> Any:
+            return self.decoder.forward(*args, **kwargs)
+
+    # Upstream finds the dynamic dimensions by the arguments' names.
+    vars(PocDecoder.forward)["__signature__"] = inspect.signature(type(decoder).forward)
+    decorate = support_torch_compile(
+        dynamic_arg_dims=decoder._dynamic_arg_dims, use_aot_compile=False
+    )
+    with set_model_tag("poc"):
+        return decorate(PocDecoder)()
+
+
+def compile_for_poc(model: nn.Module, layers: Collection[nn.Module]) -> bool:
+    """Give the module that chat compiles its twin. False if chat compiles none."""
+    for decoder in model.modules():
+        compiles = not vars(decoder).get("do_not_compile", True)
+        if compiles and set(layers) <= set(decoder.modules()):
+            break
+    else:
+        return False
+    twin = _twin(decoder)
+
+    def poc_forward(*args: Any, **kwargs: Any) -> Any:
+        if not is_poc_step():
+            return decoder.forward(*args, **kwargs)
+        # The runner set this to keep the step off chat's graph, not off ours.
+        context = get_forward_context()
+        context.skip_compiled = False
+        try:
+            return twin(*args, **kwargs)
+        finally:
+            context.skip_compiled = True
+
+    vars(decoder)["poc_forward"] = poc_forward
+    return True
