@@ -79,7 +79,7 @@ class Benchmark:
         server.rpc("watch_time")
         goal = server.num_mined() + 2 * self.args.tokens // 256
         wait_until(lambda: server.num_mined() >= goal, 600)
-        return 100 * server.rpc("idle_share")
+        return 100 * float(server.rpc("idle_share"))
 
     def _mining_at(self, server: Server, seq_len: int) -> None:
         count = self.args.tokens // seq_len
@@ -98,7 +98,7 @@ class Benchmark:
             "baseline": partial(mine, "baseline"),
             "ours": partial(mine, "ours"),
             "plain prefill": prefill,
-            "matmul": lambda: peaks.append(server.rpc("matmul_rate")),
+            "matmul": lambda: peaks.append(float(server.rpc("matmul_rate"))),
         }
         seconds = interleave(cases, self.args.rounds)
         for name in ("baseline", "plain prefill", "ours"):

@@ -2,13 +2,16 @@
 
 from torch._dynamo.utils import counters
 
+from vllm.compilation.passes.utility.fix_functionalization import (
+    FixFunctionalizationPass,
+)
 from vllm.config import CompilationMode
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class CountingWorker(CPUWorker):
     def num_graphs(self):
-        return counters["stats"]["unique_graphs"]
+        return {"graphs": counters["stats"]["unique_graphs"]}
 
 
 class PiecewiseWorker(CountingWorker):
@@ -20,4 +23,6 @@ class PiecewiseWorker(CountingWorker):
         config.splitting_ops = None
         config.set_splitting_ops_for_v1(self.parallel_config.all2all_backend)
         assert config.splitting_ops
+        # This pass names ops that only the CUDA build has.
+        FixFunctionalizationPass.__call__ = lambda self, graph: None
         super().load_model(**options)

@@ -94,7 +94,9 @@ def test_reflection_is_the_twins_bit_for_bit(shape, dtype):
     assert torch.equal(on_device.cpu(), x)
 
 
-@pytest.mark.skipif(KERNELS.name != "C++", reason="only it has a path for large outputs")
+@pytest.mark.skipif(
+    KERNELS.name != "C++", reason="only it has a path for large outputs"
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_large_reflection_is_the_twins_too(dtype):
     x, v = states(4100, 4096, dtype=dtype), direction(torch.tensor(5), 4096).to(dtype)
