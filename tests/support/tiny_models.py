@@ -58,7 +58,7 @@ CONFIGS = {
         use_routing_bias=True,
     ),
     "deepseek_v3": lambda: hf.DeepseekV3Config(
-        **_COMMON | {"num_key_value_heads": 4, "initializer_range": 0.025},
+        **_COMMON | {"num_key_value_heads": 4, "initializer_range": 0.15},
         **_MOE,
         n_routed_experts=4,
         n_group=1,

@@ -1,6 +1,8 @@
 """Workers that servers under test load with --worker-cls."""
 
-from torch._dynamo.utils import counters
+from collections import Counter
+
+from torch._dynamo.utils import get_compilation_metrics
 
 from vllm.compilation.passes.utility.fix_functionalization import (
     FixFunctionalizationPass,
@@ -11,7 +13,10 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 class CountingWorker(CPUWorker):
     def num_graphs(self):
-        return {"graphs": counters["stats"]["unique_graphs"]}
+        files = [
+            m.co_filename for m in get_compilation_metrics() if m.co_name == "forward"
+        ]
+        return Counter("poc" if "vllm/poc/" in file else "chat" for file in files)
 
 
 class PiecewiseWorker(CountingWorker):
@@ -21,6 +26,7 @@ class PiecewiseWorker(CountingWorker):
         config = self.compilation_config
         config.mode = CompilationMode.VLLM_COMPILE
         config.splitting_ops = None
+        config.compile_sizes = []
         config.set_splitting_ops_for_v1(self.parallel_config.all2all_backend)
         assert config.splitting_ops
         # This pass names ops that only the CUDA build has.

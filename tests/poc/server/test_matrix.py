@@ -48,10 +48,10 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
     # Without the caches, whose hits would hide a compilation.
     env = INSPECTED | {"VLLM_DISABLE_COMPILE_CACHE": "1"}
     with Server(tiny_model(family), *POC, *args, env=env) as server:
-        assert server.rpc("num_graphs") == {"graphs": 2}
+        assert server.rpc("num_graphs") == {"chat": 1, "poc": 1}
         oracle = check(server, receiver)
         checks.assert_matches_oracle(server, oracle, [5], seq_len=1, block_hash="new")
-        assert server.rpc("num_graphs") == {"graphs": 2}
+        assert server.rpc("num_graphs") == {"chat": 1, "poc": 1}
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,10 @@
 """A server started, driven and stopped as the network's node manager does it."""
 
+import json
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -64,6 +66,21 @@ def test_a_round_aborts_chat_and_turns_it_away_until_it_ends(server, tiny_model)
             assert server.ok("/tokenize", {"prompt": "hi"})["count"] == 2
     expected = Oracle(tiny_model("llama")).greedy(checks.PROMPT, 6)
     assert server.greedy(checks.PROMPT, 6) == expected
+
+
+def test_chat_that_was_still_uploading_as_a_round_began_is_turned_away_too(server):
+    with ExitStack() as stack:
+
+        def upload():
+            yield b" "
+            server.get("/health")  # By now the request is past the HTTP gate.
+            stack.enter_context(server.mining())
+            yield json.dumps(server.completion(checks.PROMPT, 2)).encode()
+
+        headers = {"Content-Type": "application/json"}
+        reply = server.post("/v1/completions", data=upload(), headers=headers)
+    assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+    assert reply.json()["error"] == "poc_generation_active"
 
 
 def test_chat_comes_back_when_a_round_ends_by_itself(server):

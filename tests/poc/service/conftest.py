@@ -41,6 +41,7 @@ class PretendEngine:
         self.requests = {}
         self.held = False
         self.aborting = False
+        self.as_chat = False
         self.non_finite = set()  # Of pick seeds.
 
     async def add_request_async(self, request):
@@ -55,7 +56,8 @@ class PretendEngine:
     def _output(self, request_id, nonce):
         if self.aborting:
             return EngineCoreOutput(request_id, [], finish_reason=FinishReason.ABORT)
-        vector = np.random.default_rng(nonce.pick_seed).normal(size=(1, nonce.k_dim))
+        width = 1 if self.as_chat else nonce.k_dim
+        vector = np.random.default_rng(nonce.pick_seed).normal(size=(1, width))
         if nonce.pick_seed in self.non_finite:
             vector[0, -1] = np.inf
         return EngineCoreOutput(request_id, [0], LogprobsLists(None, vector, None))
@@ -115,9 +117,9 @@ def node(serve):
 
 @pytest.fixture
 def log(caplog):
-    """Returns vLLM's log so far, which does not reach the root logger."""
+    """Returns vLLM's log so far, whether or not it reaches the root logger."""
     logger = logging.getLogger("vllm")
     logger.addHandler(caplog.handler)
     with caplog.at_level(logging.INFO, "vllm"):
-        yield lambda: "\n".join(record.getMessage() for record in caplog.records)
+        yield lambda: "\n".join(r.getMessage() for r in dict.fromkeys(caplog.records))
     logger.removeHandler(caplog.handler)

@@ -143,3 +143,16 @@ def test_a_nonce_that_the_engine_aborts_fails_the_job_and_not_the_queue(node):
     assert "did not compute nonce 1: abort" in node.result(node.enqueue([1]))["error"]
     node.engine.aborting = False
     assert node.result(node.enqueue([1]))["status"] == "completed"
+
+
+def test_a_prover_cannot_dodge_the_vote_with_a_negative_nonce(node):
+    assert (
+        node.validate([{"nonce": -(2**31), "vector_b64": ""}])["fraud_detected"] is True
+    )
+
+
+def test_a_rank_without_poc_fails_the_job_instead_of_accusing_the_prover(node):
+    honest = node.generate([1])
+    node.engine.as_chat = True
+    result = node.result(node.validate(honest, wait=False)["request_id"])
+    assert "every node needs --enable-poc" in result["error"]

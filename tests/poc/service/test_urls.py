@@ -1,7 +1,9 @@
 """The URL rules, checked without opening any connection."""
 
 import asyncio
+import ssl
 
+import aiohttp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -95,19 +97,31 @@ def test_a_name_is_refused_if_any_of_its_addresses_is_link_local():
         resolve("127.0.0.1", "169.254.1.2")
 
 
+async def post(url):
+    transport = Transport(PocConfig(), Metrics(CollectorRegistry()))
+    outcome = await transport.post(URL(url), {})
+    await transport.close()
+    return outcome
+
+
 def test_the_transport_asks_the_guard_and_takes_its_refusal_as_final(
     receiver, monkeypatch
 ):
     def refuse(host):
         raise RefusedUrl(host)
 
-    async def post():
-        transport = Transport(PocConfig(), Metrics(CollectorRegistry()))
-        outcome = await transport.post(URL(f"http://localhost:{receiver.port}/"), {})
-        await transport.close()
-        return outcome
-
-    assert asyncio.run(post()) == Outcome.DELIVERED
+    url = f"http://localhost:{receiver.port}/"
+    assert asyncio.run(post(url)) == Outcome.DELIVERED
     monkeypatch.setattr("vllm.poc.service.urls._refuse_link_local", refuse)
-    assert asyncio.run(post()) == Outcome.REJECTED
+    assert asyncio.run(post(url)) == Outcome.REJECTED
     assert len(receiver.posts) == 1
+
+
+def test_a_certificate_error_is_worth_another_try(monkeypatch):
+    def fail(*args, **kwargs):
+        raise aiohttp.ClientConnectorCertificateError(
+            None, ssl.SSLCertVerificationError()
+        )
+
+    monkeypatch.setattr(aiohttp.ClientSession, "post", fail)
+    assert asyncio.run(post("https://127.0.0.1/")) == Outcome.FAILED

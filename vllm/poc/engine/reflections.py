@@ -16,7 +16,7 @@ from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.poc import seeds
 from vllm.poc.gpu_random import direction
 from vllm.poc.kernels import Kernels
-from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.utils import torch_utils
 
 _CONTEXT_KEY = "poc"
 _NUM_CACHED_BLOCKS = 4
@@ -69,7 +69,7 @@ def _reflect(x: torch.Tensor, row: int) -> torch.Tensor:
 
 # Opaque to the compiler, which would drop the protocol's roundings. It finds the
 # block's vectors as it runs, so a new block never recompiles.
-direct_register_custom_op(
+torch_utils.direct_register_custom_op(
     "poc_reflect", _reflect, fake_impl=lambda x, row: x.new_empty(x.shape)
 )
 
@@ -107,7 +107,7 @@ class Reflections:
             # Made on the host, so that every rank and GPU model gets the same bits.
             layer_seeds = [seeds.layer_seed(block_hash, index) for index in layers]
             exact = direction(torch.tensor(layer_seeds, device="cpu"), hidden_size)
-            exact = exact.to(device)
+            exact = torch_utils.async_tensor_h2d(exact, device)
             return {dtype: exact.to(dtype), torch.float32: exact}
 
         self._vectors = vectors

@@ -21,6 +21,13 @@ def _obstacles(config: VllmConfig) -> list[str]:
         "KV connectors or KV offloading": transfer is not None
         and transfer.kv_connector,
         "returning routed experts": config.aux_output_config.enabled,
+        # Rescaling recompiles chat's graph, and would leave PoC's stale.
+        "elastic expert parallelism": parallel.enable_elastic_ep,
+        # Their layers hand on a normed state, except across stages: the vectors differ.
+        "Beam models under pipeline parallelism": (
+            "BeamForCausalLM" in model.architectures
+            and parallel.pipeline_parallel_size > 1
+        ),
         # These three would run a PoC step on chat's compiled graph or split its rows.
         "dual-batch overlap or micro-batching": parallel.use_ubatching,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,

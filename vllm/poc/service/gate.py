@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from starlette._utils import get_route_path
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 ROUND_ACTIVE = "poc_generation_active"
 
@@ -31,20 +31,36 @@ def is_inference(scope: Scope) -> bool:
     )
 
 
+def _refusal() -> JSONResponse:
+    return JSONResponse(
+        {"error": ROUND_ACTIVE, "detail": "a Proof of Compute round is running"},
+        HTTPStatus.SERVICE_UNAVAILABLE,
+        headers={"Retry-After": "1"},
+    )
+
+
 class InferenceGate:
     def __init__(self, app: ASGIApp, is_closed: Callable[[], bool]) -> None:
         self._app = app
         self._is_closed = is_closed
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
-        if is_inference(scope) and self._is_closed():
-            app = JSONResponse(
-                {
-                    "error": ROUND_ACTIVE,
-                    "detail": "a Proof of Compute round is running",
-                },
-                HTTPStatus.SERVICE_UNAVAILABLE,
-                headers={"Retry-After": "1"},
-            )
-        await app(scope, receive, send)
+        if not is_inference(scope):
+            return await self._app(scope, receive, send)
+        if self._is_closed():
+            return await _refusal()(scope, receive, send)
+        refused = False
+
+        async def send_or_refuse(message: Message) -> None:
+            # A round that began meanwhile has the engine answer a 503 of its own.
+            nonlocal refused
+            if (
+                message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE
+                and self._is_closed()
+            ):
+                refused = True
+                await _refusal()(scope, receive, send)
+            elif not refused:
+                await send(message)
+
+        await self._app(scope, receive, send_or_refuse)

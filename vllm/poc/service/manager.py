@@ -148,26 +148,28 @@ class NonceManager:
                     self.check_engine()
                 else:
                     del self._inboxes[output.request_id]
-                    self._deliver(in_flight.pop(output.request_id), output, on_vector)
+                    nonce = in_flight.pop(output.request_id)
+                    vector = self._vector(nonce, output, challenge.k_dim)
+                    if np.isfinite(vector).all():
+                        on_vector(nonce, vector)
+                    else:
+                        self._metrics.non_finite.inc()
         finally:
             for request_id in in_flight:
                 del self._inboxes[request_id]
             if not self._handler.done():
                 await core.abort_requests_async(list(in_flight))
 
-    def _deliver(
-        self,
-        nonce: int,
-        output: EngineCoreOutput,
-        on_vector: Callable[[int, np.ndarray], None],
-    ) -> None:
+    def _vector(self, nonce: int, output: EngineCoreOutput, k_dim: int) -> np.ndarray:
         if output.new_logprobs is None:
             cause = output.error.message if output.error else output.finish_reason
             raise ComputeError(f"the engine did not compute nonce {nonce}: {cause}")
+        [vector] = output.new_logprobs.logprobs
+        # A rank without PoC runs the placeholders as chat, and returns one logprob.
+        if len(vector) != k_dim:
+            raise ComputeError(
+                "a rank ran a nonce as chat: every node needs --enable-poc"
+            )
         self.num_computed += 1
         self._metrics.nonces.inc()
-        [vector] = output.new_logprobs.logprobs
-        if np.isfinite(vector).all():
-            on_vector(nonce, vector)
-        else:
-            self._metrics.non_finite.inc()
+        return vector

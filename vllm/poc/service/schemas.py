@@ -27,6 +27,7 @@ MAX_URL_LENGTH = 2048
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_LENGTH)]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_NONCE)]
+Int32 = Annotated[int, Field(strict=True, ge=-MAX_NONCE - 1, le=MAX_NONCE)]
 Count = Annotated[int, Field(strict=True, ge=1, le=MAX_NONCE)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 
@@ -99,7 +100,7 @@ class RoundRequest(WorkRequest):
 
 
 class ReceivedArtifact(TypedDict):
-    nonce: Index
+    nonce: Int32
     # Any value: a malformed vector is the prover's mismatch, not the caller's error.
     vector_b64: NotRequired[Any]
 
@@ -118,7 +119,7 @@ class StatTestBody(Body):
 
 class GenerateRequest(WorkRequest):
     nonces: Annotated[
-        list[Index], Field(min_length=1, max_length=MAX_NONCES, fail_fast=True)
+        list[Int32], Field(min_length=1, max_length=MAX_NONCES, fail_fast=True)
     ]
     wait: StrictBool = False
     validation: Validation | None = None
@@ -133,4 +134,7 @@ class GenerateRequest(WorkRequest):
             received = [artifact["nonce"] for artifact in self.validation.artifacts]
             if sorted(received) != sorted(self.nonces):
                 raise ValueError("validation.artifacts must hold each of nonces once")
+        # We mine none, but a prover must not escape our vote by sending one.
+        elif min(self.nonces) < 0:
+            raise ValueError("nonces may be negative only in a validation")
         return self

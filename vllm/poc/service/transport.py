@@ -80,11 +80,11 @@ class Transport:
                 outcome, cause = _outcome_of(response.status), f"HTTP {response.status}"
         except RefusedUrl as error:
             outcome, cause = Outcome.REJECTED, str(error)
-        # Of these only the type is logged: their text can repeat the URL's secrets.
-        except ValueError as error:
-            outcome, cause = Outcome.REJECTED, type(error).__name__
-        except (aiohttp.ClientError, OSError) as error:
-            outcome, cause = Outcome.FAILED, type(error).__name__
+        except (aiohttp.ClientError, OSError, ValueError) as error:
+            # A certificate error is both an OSError and a ValueError, and may pass.
+            is_final = isinstance(error, ValueError) and not isinstance(error, OSError)
+            outcome = Outcome.REJECTED if is_final else Outcome.FAILED
+            cause = type(error).__name__  # Its text can repeat the URL's secrets.
         self._metrics.attempts.labels(outcome).inc()
         now = time.monotonic()
         if outcome != Outcome.DELIVERED and now >= self._next_warning[outcome]:
