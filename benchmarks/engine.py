@@ -5,6 +5,7 @@ import random
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -112,6 +113,20 @@ class Benchmark:
         report("matmul rate", [peak / 1e9 for peak in peaks[1:]], "GFLOP/s")
         report("ours / matmul rate", ratios(rates, peaks[1:]), "x", "0.9")
 
+    def profile(self) -> None:
+        with self.server("--enable-poc", PROBE) as server:
+            for seq_len in (256, 1024):
+                server.generate([0], seq_len=seq_len)
+                server.rpc("start_op_profile")
+                server.generate(range(4 * self.args.tokens // seq_len), seq_len=seq_len)
+                result = server.rpc("op_profile")
+                total = sum(result["ops"].values())
+                print(
+                    f"seq_len {seq_len}: {total:.2f} s, {result['faults']} page faults"
+                )
+                for name, seconds in Counter(result["ops"]).most_common(8):
+                    print(f"  {100 * seconds / total:5.1f}%  {name[:70]}")
+
     def _versus(
         self,
         servers: dict[str, Server],
@@ -185,7 +200,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to vllm serve."
     )
-    parser.add_argument("name", choices=["mining", "chat", "bfloat16", "launches"])
+    parser.add_argument(
+        "name", choices=["mining", "profile", "chat", "bfloat16", "launches"]
+    )
     parser.add_argument("--model", default=SMOLLM2["model"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=1024, help="per case and round")

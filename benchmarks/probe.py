@@ -1,5 +1,6 @@
 """A worker extension that lets a benchmark look inside the engine it measures."""
 
+import resource
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -124,6 +125,21 @@ class Probe:
         """The share of time outside the model runner. On a GPU that is not idleness."""
         busy = sum(end - start for start, end in self._busy)
         return 1 - busy / (self._busy[-1][1] - self._busy[0][0])
+
+    def start_op_profile(self) -> None:
+        self._faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        self._op_profile = torch.profiler.profile()
+        self._op_profile.start()
+
+    def op_profile(self) -> dict[str, Any]:
+        """Host seconds by operation, and the page faults among them."""
+        faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt - self._faults
+        self._op_profile.stop()
+        events = self._op_profile.key_averages()
+        return {
+            "faults": faults,
+            "ops": {e.key: e.self_cpu_time_total / 1e6 for e in events},
+        }
 
     def watch_launches(self) -> None:
         self._tally = Tally()

@@ -115,6 +115,6 @@ class Server(Client):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
-        if error_type or "ERROR" in self.log:
+        if error_type or "Traceback" in self.log:
             print(self.log[-20_000:])
         self._folder.cleanup()

@@ -1,4 +1,4 @@
-"""What the installed CPU kernels can do.
+"""How the CPU flavour differs from upstream's own CPU build.
 
 Upstream picks its library and several kernels from the processor's flags alone. The
 CPU flavour builds only the AVX2 library, so a feature counts only if the processor
@@ -34,3 +34,12 @@ def interprets_triton() -> bool:
 def lacks_16_bit_matmul() -> bool:
     """This one follows the processor alone, since torch brings those kernels."""
     return platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
+
+
+def keep_freed_memory() -> None:
+    """Have glibc in processes started from here reuse activations' memory.
+
+    By default it returns them to the kernel, and every layer faults them in again.
+    """
+    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(256 << 20))

@@ -90,8 +90,9 @@ def test_a_permanent_refusal_or_a_redirect_is_not_retried_or_followed(
     assert len(receiver.posts) == 1
     with node.mining(url=receiver.url, node_id=3):
         wait_until(lambda: len(receiver.posts) > 3)
+        posts = list(receiver.posts)  # The stop may interrupt one, which is sent again.
     assert settle(node) == 0
-    nonces = [a["nonce"] for post in receiver.posts for a in post.body["artifacts"]]
+    nonces = [a["nonce"] for post in posts for a in post.body["artifacts"]]
     assert len(nonces) == len(set(nonces))
     assert {post.path for post in receiver.posts} == {"/generated"}
 
