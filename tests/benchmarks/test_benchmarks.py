@@ -26,22 +26,11 @@ def test_the_gpu_check_runs_under_the_interpreter(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_baseline_is_the_protocol_and_our_step_never_reads_the_device(tiny_model):
+def test_the_baseline_is_the_protocol(tiny_model):
     model = tiny_model("qwen3")
     flags = ["--enable-poc", "--poc-step-tokens=40"]
     probe = "--worker-extension-cls=benchmarks.probe.Probe"
-    with Server(
-        model, *flags, probe, env=INSPECTED | INTERPRETED | ONE_PROCESS
-    ) as server:
-        server.generate([0])
-        reads = {}
-        for name, work in [("chat", server.greedy), ("poc", server.generate)]:
-            server.rpc("watch_launches")
-            work([5], 1) if name == "chat" else work([5])
-            reads[name] = server.rpc("launches").get("reads", 0)
-        # Both include the runner's own reads of host buffers.
-        assert 0 < reads["poc"] <= reads["chat"]
-
+    with Server(model, *flags, probe, env=INSPECTED | ONE_PROCESS) as server:
         server.rpc("use_worker", "baseline")
         for stronger in (False, True):
             checks.assert_matches_oracle(

@@ -40,16 +40,18 @@ def assert_mines_beside_chat(server, oracle, receiver, num_chats=6, num_tokens=6
 
 def assert_survives_preemption(server, oracle, seq_len, num_slots=4):
     """Chat that needs every slot arrives while a nonce is partly computed."""
-    preemptions = server.metric("vllm:poc_preemptions_total")
-    steps = server.metric("vllm:poc_steps_total")
-    request_id = server.enqueue([3], seq_len=seq_len)
-    wait_until(lambda: server.metric("vllm:poc_steps_total") > steps, 300)
     prompts = [[*PROMPT, index] for index in range(num_slots)]
-    reply = server.ok("/v1/completions", server.completion(prompts, 8))
-    assert [c["token_ids"] for c in reply["choices"]] == [
-        oracle.greedy(p, 8) for p in prompts
-    ]
-    artifacts = server.result(request_id)["artifacts"]
-    assert server.metric("vllm:poc_preemptions_total") > preemptions
-    expected = oracle.artifacts([3], **CHALLENGE | {"seq_len": seq_len})
-    assert worst_distance(artifacts, expected) < TOLERANCE
+    answers = [oracle.greedy(prompt, 8) for prompt in prompts]
+    preemptions = server.metric("vllm:poc_preemptions_total")
+    for nonce in range(20):  # On a quick model, chat can come too late.
+        steps = server.metric("vllm:poc_steps_total")
+        request_id = server.enqueue([nonce], seq_len=seq_len)
+        wait_until(lambda n=steps: server.metric("vllm:poc_steps_total") > n, 300)
+        reply = server.ok("/v1/completions", server.completion(prompts, 8))
+        assert [choice["token_ids"] for choice in reply["choices"]] == answers
+        artifacts = server.result(request_id)["artifacts"]
+        expected = oracle.artifacts([nonce], **CHALLENGE | {"seq_len": seq_len})
+        assert worst_distance(artifacts, expected) < TOLERANCE
+        if server.metric("vllm:poc_preemptions_total") > preemptions:
+            return
+    raise AssertionError("chat never preempted a nonce")

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.probe import Tally
 from tests.support import oracle
 from vllm.config.poc import PocConfig
 from vllm.forward_context import ForwardContext, override_forward_context
@@ -61,7 +62,10 @@ def run(model, num_layers=2):
     )
     batch = SimpleNamespace(
         req_ids=["5", "6"],
+        num_reqs=2,
         num_tokens=5,
+        prefill_len_np=np.array([4, 4]),
+        logits_indices=torch.tensor([1, 4]),
         num_tokens_after_padding=6,
         num_computed_tokens_np=np.array([2, 0]),
         num_scheduled_tokens=np.array([2, 3]),
@@ -70,7 +74,9 @@ def run(model, num_layers=2):
         input_ids=torch.zeros(6, dtype=torch.int32),
     )
     with override_forward_context(ForwardContext({}, {}, {})):
-        return worker.forward({"input_ids": batch.input_ids}, batch)
+        outputs = worker.forward({"input_ids": batch.input_ids}, batch)
+    _, num_sampled, _ = worker.sample(model.seen[1], batch)
+    return outputs, num_sampled
 
 
 def test_a_model_that_reads_token_ids_gets_the_seeded_ones():
@@ -95,12 +101,21 @@ def test_inputs_follow_positions_and_padding_is_zero():
 
 def test_a_tuples_first_two_members_are_reflected_by_the_global_layer_index():
     model = Model(lambda x: (x, x.expand(3, -1, -1), x))
-    [(hidden, streams, rest)] = run(model)
+    [(hidden, streams, rest)], _ = run(model)
     expected = oracle.reflect(model.seen[1], "b_layer_1_householder")
     torch.testing.assert_close(hidden, expected)
     torch.testing.assert_close(streams, expected.expand(3, -1, -1))
     assert rest is model.seen[1]
     assert not model.layers[1]._forward_hooks
+
+
+def test_a_step_never_reads_a_tensor_back_and_ends_only_whole_nonces():
+    tally = Tally()
+    with tally.counting():
+        _, num_sampled = run(Model(reads_ids=True))
+        assert tally.counts["reads"] == 0
+        assert num_sampled.tolist() == [1, 0]
+        assert tally.counts["reads"] == 1
 
 
 def test_a_model_that_poc_cannot_follow_is_refused():

@@ -90,7 +90,7 @@ def test_stop_cancels_every_job_and_frees_the_engine(node, receiver):
 
 
 def test_results_expire(serve):
-    node = serve(result_ttl=1)
+    node = serve(result_ttl=2)
     assert node.get(f"{POW}/generate/unknown").status_code == 404
     request_id = node.enqueue([1])
     assert node.result(request_id)["status"] == "completed"
