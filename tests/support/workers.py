@@ -13,8 +13,11 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 class CountingWorker(CPUWorker):
     def num_graphs(self):
+        # Not upstream's small compiled helpers. Transformers wraps its `forward`.
         files = [
-            m.co_filename for m in get_compilation_metrics() if m.co_name == "forward"
+            metrics.co_filename
+            for metrics in get_compilation_metrics()
+            if metrics.co_name == "forward" or "/transformers/" in metrics.co_filename
         ]
         return Counter("poc" if "vllm/poc/" in file else "chat" for file in files)
 
