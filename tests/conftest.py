@@ -28,3 +28,37 @@ def receiver():
 
     with Receiver() as running:
         yield running
+
+
+def _serve_everything(model, env):
+    from importlib.util import find_spec
+
+    from tests.support.server import INSPECTED, ONE_PROCESS, Server
+
+    flags = [
+        f"--enable-{name}"
+        for name in ("poc", "perturb", "tinker", "replay")
+        if find_spec(f"vllm.{name}")
+    ]
+    env = env | INSPECTED | ONE_PROCESS
+    with Server(model, *flags, "--block-size=32", env=env, api_key="tml-key") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def served(tiny_model):
+    """A tiny Qwen3 with every feature on. Tests leave it as they found it."""
+    yield from _serve_everything(tiny_model("qwen3"), {})
+
+
+@pytest.fixture(scope="session")
+def served_on_gpu_runner(tiny_model):
+    """The same on the GPU runner, with async scheduling, under Triton's interpreter."""
+    from tests.support.server import INTERPRETED
+
+    yield from _serve_everything(tiny_model("qwen3"), INTERPRETED)
+
+
+@pytest.fixture(params=["served", "served_on_gpu_runner"])
+def either_runner(request):
+    return request.getfixturevalue(request.param)
