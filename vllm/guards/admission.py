@@ -1,0 +1,110 @@
+"""Settle a request before the engine takes it.
+
+Every route and the offline `LLM` pass through the input processor, which calls `screen`
+before upstream's checks and `admit` after them. The engine core calls `settle` again,
+for requests made elsewhere: nonces, and those of other front ends.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from vllm.config import VllmConfig
+from vllm.exceptions import VLLMValidationError
+from vllm.guards import limits, wire
+from vllm.guards.refusal import Refusal
+from vllm.pooling_params import PoolingParams
+from vllm.sampling_params import _SAMPLING_EPS, SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+
+if TYPE_CHECKING:
+    from vllm.renderers import BaseRenderer
+
+# A trace forces its tokens, so these can change at most its processed logprobs.
+_MOOT_UNDER_A_TRACE = frozenset(
+    (
+        "allowed_token_ids",
+        "extra_args",
+        "logit_bias",
+        "repetition_penalty",
+        "seed",
+        "stop",
+        "stream_interval",
+        "top_k",
+    )
+)
+_LEAST_TOP_P = float(np.finfo(np.float32).tiny)
+
+
+def _enforce(
+    params: SamplingParams, check: Callable[[SamplingParams], Iterator[Refusal]]
+) -> None:
+    """Raise the first violation, or drop the field if that lets a trace run.
+
+    A validator takes a refused replay for a pass, so a cheat must not cause one.
+    """
+    for refusal in check(params):
+        field = refusal.parameter
+        if not params.trace_decode_token_ids or field not in _MOOT_UNDER_A_TRACE:
+            raise refusal
+        setattr(params, field, getattr(SamplingParams(), field))
+        if field == "seed":
+            params._seed_was_minus_one = False
+
+
+def screen(params: SamplingParams | PoolingParams) -> SamplingParams | PoolingParams:
+    """Keep unsendable values away from the tokenizer and the grammar compilers."""
+    if isinstance(params, SamplingParams):
+        if params.trace_decode_token_ids:
+            params = params.clone()  # The caller's own must not lose a field.
+        _enforce(params, partial(wire.unsendable, name="sampling_params"))
+    return params
+
+
+@contextmanager
+def blaming_the_request() -> Iterator[None]:
+    """Some of upstream's checks raise plain errors, which would become a 500."""
+    try:
+        yield
+    except VLLMValidationError:
+        raise
+    except (ValueError, OverflowError) as error:
+        raise Refusal(str(error)) from error
+
+
+def check_sendable(value: Any, name: str) -> None:
+    for refusal in wire.unsendable(value, name):
+        raise refusal
+
+
+def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
+    """Raise a `Refusal` unless the workers can run `request`."""
+    if (params := request.sampling_params) is None:
+        return
+    if params.temperature < _SAMPLING_EPS:  # It may be set after construction.
+        params.temperature = 0.0
+    # In float32 it would be 0, which means no token at all, rather than the best one.
+    params.top_p = max(params.top_p, _LEAST_TOP_P)
+    _enforce(params, partial(limits.violations, config=config))
+
+
+def admit(
+    request: EngineCoreRequest, config: VllmConfig, renderer: "BaseRenderer"
+) -> EngineCoreRequest:
+    try:
+        settle(request, config)
+        wire.rehearse(request)
+        embeds = request.prompt_embeds
+        # NaN would stay in KV blocks that other requests get next.
+        if embeds is not None and not embeds.isfinite().all():
+            raise Refusal.of("prompt_embeds", f"must be finite in {embeds.dtype}")
+    except VLLMValidationError:
+        # Rendering recorded these as sent to the engine, and they never will be.
+        renderer.queue_mm_cache_invalidations(
+            [item.mm_hash or item.identifier for item in request.mm_features or ()]
+        )
+        raise
+    return request
