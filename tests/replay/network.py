@@ -1,0 +1,88 @@
+"""Executes and replays chat as the network's callers do."""
+
+import json
+
+import numpy as np
+import pytest
+
+CHAT = "/v1/chat/completions"
+MASKED = -9999.0
+MODES = ["raw_logprobs", "processed_logprobs"]
+
+
+def chat(server, prompt="Hello there", **fields):
+    return {
+        "model": server.model,
+        "messages": [{"role": "user", "content": prompt}],
+        "logprobs": True,
+        "top_logprobs": 5,
+        "return_token_ids": True,
+        "seed": 7,
+        "temperature": 0.7,
+        "max_tokens": 4,
+    } | fields
+
+
+def answer(server, body):
+    (choice,) = server.ok(CHAT, body)["choices"]
+    return choice
+
+
+def open_stream(server, body):
+    """Returns the events once the server has the request, without waiting for any."""
+    reply = server.post(CHAT, body | {"stream": True}, stream=True)
+    assert reply.status_code == 200, reply.text
+    lines = reply.iter_lines(chunk_size=None)
+    return (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+
+
+def joined(events):
+    chunks = [event["choices"][0] for event in events]
+    text = "".join(chunk["delta"].get("content") or "" for chunk in chunks)
+    chunks = chunks[1:]  # The first has only the role.
+    return chunks[-1] | {
+        "message": {"content": text},
+        "token_ids": [i for chunk in chunks for i in chunk["token_ids"]],
+        "logprobs": {"content": [p for chunk in chunks for p in positions(chunk)]},
+    }
+
+
+def positions(choice):
+    return choice["logprobs"]["content"]
+
+
+def top(position):
+    return {entry["token"]: entry["logprob"] for entry in position["top_logprobs"]}
+
+
+def enforce(token_ids):
+    return {"enforced_tokens": {"tokens": [{"token": str(i)} for i in token_ids]}}
+
+
+def claim_of(choice):
+    tokens = [
+        {"token": position["token"], "top_tokens": list(top(position))}
+        for position in positions(choice)
+    ]
+    # Another seed, so that only forcing can bring the tokens back.
+    return {"enforced_tokens": {"tokens": tokens}, "seed": 1234}
+
+
+def replay(server, body, choice):
+    return answer(server, body | claim_of(choice))
+
+
+def assert_same(ours, theirs):
+    for key in ("token_ids", "finish_reason", "stop_reason"):
+        assert ours[key] == theirs[key]
+    assert ours["message"]["content"] == theirs["message"]["content"]
+    for a, b in zip(positions(ours), positions(theirs), strict=True):
+        assert a["token"] == b["token"]
+        assert top(a) == pytest.approx(top(b), abs=1e-3)
+
+
+def gap(ours, theirs):
+    """The mean difference in the logprob of the answer's own tokens."""
+    assert ours["token_ids"] == theirs["token_ids"]
+    pairs = zip(positions(ours), positions(theirs), strict=True)
+    return np.mean([abs(a["logprob"] - b["logprob"]) for a, b in pairs])

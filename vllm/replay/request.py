@@ -1,0 +1,98 @@
+"""A chat request that names its logprobs' mode, and may force its tokens.
+
+A replay keeps the executor's sampling settings and stop conditions, so an honest
+answer comes back as it was, and one that runs past a stop comes back shorter.
+"""
+
+from typing import Any, get_args
+
+from pydantic import PrivateAttr
+
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.exceptions import VLLMValidationError
+from vllm.replay import claim
+from vllm.sampling_params import SamplingParams
+
+
+class AuditedRequest(ChatCompletionRequest):
+    # Untyped, since pydantic's refusal would be a 400.
+    enforced_tokens: Any = None
+    enforced_str: Any = None
+    logprobs_mode: Any = None
+
+    _trace: list[int] = PrivateAttr(default_factory=list)
+    # The part of the trace that must fit: all but an EOS of our own.
+    _num_claimed: int = PrivateAttr(default=0)
+
+    @classmethod
+    def from_chat(cls, chat: ChatCompletionRequest) -> "AuditedRequest":
+        request = cls.model_construct(set(chat.model_fields_set), **dict(chat))
+        request._grammar_from_parser = chat._grammar_from_parser
+        if request.logprobs_mode is None:
+            request.logprobs_mode = (
+                claim.guess_mode(request.enforced_tokens)
+                if request.is_replay
+                else "processed_logprobs"
+            )
+        if request.logprobs_mode not in get_args(claim.Mode):
+            raise VLLMValidationError(
+                "logprobs_mode must be 'raw_logprobs' or 'processed_logprobs'.",
+                parameter="logprobs_mode",
+            )
+        return request
+
+    @property
+    def is_replay(self) -> bool:
+        return self.enforced_tokens is not None or self.enforced_str is not None
+
+    def force(
+        self, token_ids: list[int], eos_token_id: int | None, max_model_len: int
+    ) -> None:
+        """Call before rendering, which refuses a `max_tokens` above the context."""
+        self._trace = list(token_ids)
+        if eos_token_id is not None and token_ids[-1:] != [eos_token_id]:
+            self._trace.append(eos_token_id)
+        if not self._trace:
+            raise claim.BadClaim("There is no token to enforce")
+
+        limit = self.max_completion_tokens
+        if limit is None:
+            limit = self.max_tokens
+        if limit is None:
+            limit = len(self._trace)
+        self._num_claimed = min(len(token_ids), limit)
+        self.max_completion_tokens = min(len(self._trace), limit, max_model_len)
+
+        # Nothing is sampled, so these could only get the replay refused or ignored.
+        self.seed = None
+        if self.use_beam_search:
+            self.use_beam_search, self.n = False, 1
+
+    def fit(self, num_prompt_tokens: int, max_model_len: int) -> None:
+        """A cut replay would read as a vote on the executor, so refuse instead."""
+        room = max_model_len - num_prompt_tokens
+        if room < 1:
+            return  # The prompt's fault, which upstream reports.
+        if self._num_claimed > room:
+            raise claim.BadClaim(
+                f"{num_prompt_tokens} prompt tokens and {self._num_claimed} enforced "
+                f"tokens exceed the context of {max_model_len}"
+            )
+        assert self.max_completion_tokens is not None
+        self.max_completion_tokens = min(self.max_completion_tokens, room)
+        # Still masks the stop tokens at every step that runs.
+        self.min_tokens = min(self.min_tokens, self.max_completion_tokens)
+
+    def to_sampling_params(
+        self, max_tokens: int, default_sampling_params: dict
+    ) -> SamplingParams:
+        if self._trace and max_tokens > 0:
+            # Not this server's cap on answers, which the executor did not have.
+            assert self.max_completion_tokens is not None
+            max_tokens = self.max_completion_tokens
+        params = super().to_sampling_params(max_tokens, default_sampling_params)
+        params._logprobs_mode = self.logprobs_mode
+        if self._trace:
+            params.trace_decode_token_ids = self._trace[:max_tokens]
+            params._is_replay = True
+        return params

@@ -1,0 +1,174 @@
+"""/v1/chat/completions as the network audits it.
+
+A replay's 200 is a vote on the executor and its 400 a pass, so a fault of this node
+must be neither.
+"""
+
+import math
+from collections.abc import AsyncGenerator, AsyncIterator
+from itertools import count
+from typing import Any
+
+from vllm.entrypoints.openai.chat_completion.protocol import (
+    ChatCompletionLogProb,
+    ChatCompletionRequest,
+    ChatCompletionResponse,
+)
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.exceptions import GenerationError, RetryableRequestError, VLLMClientError
+from vllm.inputs import TextPrompt
+from vllm.logger import init_logger
+from vllm.logprobs import Logprob
+from vllm.outputs import RequestOutput
+from vllm.renderers import TokenizeParams
+from vllm.replay import claim
+from vllm.replay.request import AuditedRequest
+from vllm.tokenizers import TokenizerLike
+
+logger = init_logger(__name__)
+
+
+def with_lowest_masked_ids(logprobs: dict[int, Logprob]) -> dict[int, Logprob]:
+    """Name the masked entries after the sampled one 0, 1, 2 and so on.
+
+    They tie, so the ids that top-k finds vary with the device and the batch.
+    Validators expect the lowest, and tell the mode by them.
+    """
+    kept = {
+        token_id: entry
+        for index, (token_id, entry) in enumerate(logprobs.items())
+        if index == 0 or entry.logprob != -math.inf
+    }
+    for token_id in count():
+        if len(kept) == len(logprobs):
+            break
+        kept.setdefault(token_id, Logprob(-math.inf))
+    return kept
+
+
+async def _checked(
+    results: AsyncIterator[RequestOutput],
+) -> AsyncGenerator[RequestOutput, None]:
+    async for result in results:
+        for output in result.outputs:
+            # Upstream would answer 200 with too few tokens, and 400 for a NaN.
+            if output.finish_reason == "abort":
+                raise RetryableRequestError("The replay was aborted before its end")
+            if math.isnan(output.cumulative_logprob or 0):
+                raise GenerationError("The replay's logprobs are not numbers")
+        yield result
+
+
+async def _again(results: list[RequestOutput]) -> AsyncGenerator[RequestOutput, None]:
+    for result in results:
+        yield result
+
+
+def _is_replay(request: ChatCompletionRequest) -> bool:
+    return isinstance(request, AuditedRequest) and request.is_replay
+
+
+class AuditedChat(OpenAIServingChat):
+    async def create_chat_completion(
+        self, request: ChatCompletionRequest, raw_request: Any = None
+    ) -> AsyncGenerator[str, None] | ChatCompletionResponse | ErrorResponse:
+        audited = AuditedRequest.from_chat(request)
+        return await super().create_chat_completion(audited, raw_request)
+
+    async def render_chat_request(
+        self, request: ChatCompletionRequest, tok_params: TokenizeParams | None = None
+    ) -> Any:
+        if not isinstance(request, AuditedRequest) or not request.is_replay:
+            return await super().render_chat_request(request, tok_params)
+        max_model_len = self.model_config.max_model_len
+        token_ids = await self._claimed_ids(request)
+        claim.check_vocabulary(token_ids, self.model_config.get_vocab_size())
+        request.force(token_ids, self.renderer.get_eos_token_id(), max_model_len)
+        rendered = await super().render_chat_request(request, tok_params)
+        if not isinstance(rendered, ErrorResponse):
+            _, (prompt,) = rendered
+            request.fit(self._extract_prompt_len(prompt), max_model_len)
+        return rendered
+
+    async def _claimed_ids(self, request: AuditedRequest) -> list[int]:
+        text = request.enforced_str
+        if text in (None, "") and request.enforced_tokens is not None:
+            return claim.token_ids(request.enforced_tokens)
+        if not isinstance(text, str):
+            raise claim.BadClaim("enforced_str must be a string")
+        params = TokenizeParams(
+            max_total_tokens=self.model_config.max_model_len, add_special_tokens=False
+        )
+        try:
+            text.encode()
+            tokens: Any = await self.renderer.tokenize_prompt_async(
+                TextPrompt(prompt=text), params
+            )
+        except UnicodeEncodeError:
+            raise claim.BadClaim("enforced_str is not valid Unicode") from None
+        except VLLMClientError:
+            raise claim.BadClaim(
+                f"enforced_str exceeds the context of {params.max_total_tokens} tokens"
+            ) from None
+        return list(tokens["prompt_token_ids"])
+
+    def chat_completion_stream_generator(  # type: ignore[override]
+        self,
+        request: ChatCompletionRequest,
+        results: AsyncIterator[RequestOutput],
+        *args: Any,
+        **kwargs: Any,
+    ) -> AsyncGenerator[str, None]:
+        if _is_replay(request):
+            results = _checked(results)
+        return super().chat_completion_stream_generator(
+            request, results, *args, **kwargs
+        )
+
+    async def chat_completion_full_generator(  # type: ignore[override]
+        self,
+        request: ChatCompletionRequest,
+        results: AsyncIterator[RequestOutput],
+        *args: Any,
+        **kwargs: Any,
+    ) -> ErrorResponse | ChatCompletionResponse:
+        respond = super().chat_completion_full_generator
+        if not _is_replay(request):
+            return await respond(request, results, *args, **kwargs)
+        # Awaited here, since upstream turns a cancellation, as at shutdown, into 400.
+        finished = [result async for result in _checked(results)]
+        try:
+            response = await respond(request, _again(finished), *args, **kwargs)
+            if isinstance(response, ChatCompletionResponse):
+                for choice in response.choices:
+                    choice.message.model_dump_json()  # Finds lone surrogates.
+            return response
+        except Exception as error:
+            # The executor chose this text, and a parser's ValueError would be a 400.
+            logger.warning("A replay is returned unparsed: %s", type(error).__name__)
+            kwargs["parser"] = None
+            return await respond(request, _again(finished), *args, **kwargs)
+
+    @staticmethod
+    def _get_decoded_token(
+        logprob: Logprob,
+        token_id: int,
+        tokenizer: TokenizerLike | None,
+        return_as_token_id: bool = False,
+    ) -> str:
+        return str(token_id)
+
+    def _get_top_logprobs(
+        self,
+        logprobs: dict[int, Logprob],
+        top_logprobs: int | None,
+        tokenizer: TokenizerLike | None,
+        should_return_as_token_id: bool,
+        return_all: bool = False,
+    ) -> list[ChatCompletionLogProb]:
+        if not return_all:  # Else the request named the ids.
+            logprobs = with_lowest_masked_ids(logprobs)
+        return super()._get_top_logprobs(
+            logprobs, top_logprobs, tokenizer, should_return_as_token_id, return_all
+        )
