@@ -41,7 +41,8 @@ def _serve_everything(model, env):
         if find_spec(f"vllm.{name}")
     ]
     env = env | INSPECTED | ONE_PROCESS
-    with Server(model, *flags, "--block-size=32", env=env, api_key="tml-key") as server:
+    flags += ["--block-size=32", "--poc-step-tokens=32"]
+    with Server(model, *flags, env=env, api_key="tml-key") as server:
         yield server
 
 
