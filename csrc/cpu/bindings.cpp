@@ -1,4 +1,4 @@
-// The kernels as torch.ops.poc.*. vllm/poc/kernels checks shapes and bounds first.
+// The kernels as torch.ops.poc.*. vllm/*/kernels checks shapes and bounds first.
 #include <ATen/core/Tensor.h>
 #include <torch/library.h>
 
@@ -42,6 +42,21 @@ void reflect_op(const at::Tensor& out, const at::Tensor& x, const at::Tensor& v)
   });
 }
 
+int64_t perturb_op(const at::Tensor& out, const at::Tensor& base, const at::Tensor& blocks,
+                   const at::Tensor& scales, const at::Tensor& seeds, const at::Tensor& sigmas) {
+  TORCH_CHECK(blocks.is_contiguous() && blocks.size(1) * sizeof(int64_t) == sizeof(Block));
+  const auto* rows = reinterpret_cast<const Block*>(blocks.const_data_ptr<int64_t>());
+  int64_t changed = 0;
+  const auto run = [&]<typename Dtype>(Dtype) {
+    changed = perturb<Dtype>(data<Dtype>(out), data<Dtype>(base), {rows, size_t(blocks.size(0))},
+                             scales.const_data_ptr<float>(),
+                             {seeds.const_data_ptr<int64_t>(), size_t(seeds.numel())},
+                             sigmas.const_data_ptr<float>());
+  };
+  out.scalar_type() == at::kFloat8_e4m3fn ? run(Float8{}) : for_dtype(out, run);
+  return changed;
+}
+
 }  // namespace
 
 TORCH_LIBRARY(poc, library) {
@@ -49,6 +64,10 @@ TORCH_LIBRARY(poc, library) {
   library.impl("fill_normal", c10::kCPU, fill_normal_op);
   library.def("reflect(Tensor(a!) out, Tensor x, Tensor v) -> ()");
   library.impl("reflect", c10::kCPU, reflect_op);
+  library.def(
+      "perturb(Tensor(a!) out, Tensor base, Tensor blocks, Tensor scales, Tensor seeds, "
+      "Tensor sigmas) -> int");
+  library.impl("perturb", c10::kCPU, perturb_op);
 }
 
 }  // namespace poc

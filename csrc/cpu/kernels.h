@@ -1,7 +1,8 @@
-// The kernels, free of torch's headers. Their twins are in vllm/poc/kernels/twins.py.
+// The kernels, free of torch's headers. Their twins are in vllm/*/kernels/twins.py.
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "lanes.h"
 
@@ -18,5 +19,17 @@ void fill_normal(typename Dtype::Stored* out, const Span* spans, int64_t num_spa
 template <typename Dtype>
 void reflect(typename Dtype::Stored* out, const typename Dtype::Stored* x,
              const typename Dtype::Stored* v, int64_t num_rows, int64_t width);
+
+// A matrix of weights from one checkpoint tensor; see vllm/perturb/kernels/blocks.py.
+struct Block {
+  int64_t rows, cols, offset, row_stride, col_stride, name, index, index_stride;
+  int64_t scale_offset, scale_stride, first_row, row_step, first_col, row_shift, col_shift;
+};
+
+// out = base + noise within the blocks. Returns how many elements differ from the base.
+template <typename Dtype>
+int64_t perturb(typename Dtype::Stored* out, const typename Dtype::Stored* base,
+                std::span<const Block> blocks, const float* scales,
+                std::span<const int64_t> seeds, const float* sigmas);
 
 }  // namespace poc

@@ -1,0 +1,54 @@
+"""The Triton kernel without a GPU: interpreted, and compiled ahead of time."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+from tests.support.data import ROOT
+from vllm.perturb.kernels import triton_kernels as kernels
+
+FORMATS = {"fp32": "*i32", "fp16": "*i16", "bf16": "*i16", "fp8": "*i8"}
+CAPABILITIES = [80, 90, 100, 120]
+
+
+@pytest.mark.slow
+def test_the_interpreted_kernel_matches_its_twin():
+    # Triton reads the variable as it is imported, hence the new process.
+    command = [sys.executable, "-m", "pytest", "-q", "tests/perturb/test_kernels.py"]
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    ("capability", "name"),
+    [
+        pytest.param(capability, name, marks=[pytest.mark.slow] * (i != j))
+        for i, capability in enumerate(CAPABILITIES)
+        for j, name in enumerate(FORMATS)
+    ],
+)
+def test_the_kernel_compiles_without_approximate_or_fused_arithmetic(capability, name):
+    constants = {"FORMAT": name, "GROUPS": kernels.GROUPS_PER_PROGRAM}
+    signature = {
+        **dict.fromkeys(["out", "base"], FORMATS[name]),
+        **{"blocks": "*i64", "scales": "*fp32", "seeds": "*i64", "sigmas": "*fp32"},
+        **{"num_changed": "*i64", "num_terms": "i32", "programs_per_block": "i32"},
+        **dict.fromkeys(constants, "constexpr"),
+    }
+    source = ASTSource(kernels.perturb_kernel, signature, constants)
+    compiled = triton.compile(
+        source, GPUTarget("cuda", capability, 32), kernels.OPTIONS
+    )
+    ptx = compiled.asm["ptx"]
+    assert compiled.asm["cubin"]
+    assert "sqrt.rn.f32" in ptx
+    assert "div.rn.f32" in ptx
+    # Without `.rn` the assembler may fuse a product into a sum.
+    assert not re.search(r"\bfma\.|\.approx|\.ftz|div\.full|\b(mul|add|sub)\.f\d", ptx)

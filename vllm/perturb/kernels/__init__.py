@@ -1,0 +1,44 @@
+"""Base plus noise in one pass: Triton on GPUs, C++ on CPUs. `twins` defines it."""
+
+import os
+from collections.abc import Callable
+
+import torch
+
+from vllm.perturb.kernels.blocks import Noise, Plan
+
+Backend = Callable[[torch.Tensor, torch.Tensor, Plan, Noise], None]
+
+
+class Kernel:
+    """A back end, behind checks that keep it inside its tensors."""
+
+    def __init__(self, backend: Backend, name: str) -> None:
+        self._backend = backend
+        self.name = name
+
+    @classmethod
+    def for_device(cls, device: torch.device, scheme: str = "counter") -> "Kernel":
+        if scheme == "randopt":
+            from vllm.perturb.kernels import randopt
+
+            return cls(randopt.perturb, "RandOpt")
+        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
+            from vllm.perturb.kernels import cpp
+
+            return cls(cpp.perturb, "C++")
+        from vllm.perturb.kernels import triton_kernels
+
+        return cls(triton_kernels.perturb, "Triton")
+
+    def __call__(
+        self, out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise
+    ) -> None:
+        """Write `base` plus noise to the plan's blocks of `out`. They may be one."""
+        for tensor in (out, base):
+            layout = tensor.shape, tensor.dtype, tensor.device
+            if layout != plan.layout or not tensor.is_contiguous():
+                raise ValueError(f"the plan is for a contiguous {plan.layout}")
+        if not noise.steps:
+            raise ValueError("there is no noise to add")
+        self._backend(out, base, plan, noise)

@@ -1,0 +1,86 @@
+"""The noise in plain torch, which defines the kernels' results to the bit.
+
+Users hold seeds for it, so no step or constant here may ever change. It takes only
+operations that IEEE 754 rounds exactly: libraries' logarithms and sines differ.
+Unsigned 32-bit words are held in int64, whose products wrap harmlessly.
+"""
+
+import math
+
+import torch
+
+from vllm.perturb.kernels.blocks import FP8_MAX, GROUP, Block, Noise, Plan
+
+_MASK = 0xFFFFFFFF
+_ROOT_HALF_BITS = 0x3F3504F3
+
+
+def philox(seed: int, group: torch.Tensor, name: int) -> list[torch.Tensor]:
+    """Philox4x32-10, keyed by `seed`, of the counter (`group`, `name`)."""
+    a, b = group & _MASK, group >> 32 & _MASK
+    c, d = torch.full_like(a, name & _MASK), torch.full_like(a, name >> 32 & _MASK)
+    for step in range(10):
+        p, q = a * 0xD2511F53, c * 0xCD9E8D57
+        a = ((q >> 32) ^ b ^ ((seed & _MASK) + step * 0x9E3779B9)) & _MASK
+        c = ((p >> 32) ^ d ^ ((seed >> 32) + step * 0xBB67AE85)) & _MASK
+        b, d = q & _MASK, p & _MASK
+    return [a, b, c, d]
+
+
+def _radius(word: torch.Tensor) -> torch.Tensor:
+    """sqrt(-ln u), where u = (word >> 11 | 1) / 2**21 = m * 2**e with m near 1."""
+    bits = (word >> 11 | 1).float().view(torch.int32) - _ROOT_HALF_BITS
+    m = ((bits & 0x7FFFFF) + _ROOT_HALF_BITS).view(torch.float32)
+    s = (m - 1) / (m + 1)
+    y = s * s
+    series = 2 + y * (2 / 3 + y * (2 / 5))
+    square = (21 - (bits >> 23)).float() * 0.6931471805599453 - s * series
+    # Torch's float32 root is not always the nearest one.
+    return square.double().sqrt().float()
+
+
+def normal(seed: int, name: int, index: torch.Tensor) -> torch.Tensor:
+    """The float32 normals at these indices of a flattened checkpoint tensor.
+
+    Each word gives two by Box-Muller: 20 bits for the radius, 10 for an angle h + pi/4
+    in the first quadrant, and a sign for each.
+    """
+    words = torch.stack(philox(seed, index // GROUP, name), -1)
+    word = words.gather(-1, (index % GROUP // 2).unsqueeze(-1)).squeeze(-1)
+    h = ((word & 0xFFC).float() - 2046) * (math.pi / 8192)
+    y = h * h
+    sin = h * (1 - y * (1 / 6 - y * (1 / 120)))
+    cos = 1 - y * (1 / 2 - y * (1 / 24 - y * (1 / 720)))
+    size = _radius(word) * torch.where(index % 2 == 0, cos - sin, cos + sin)
+    return torch.where(word >> index % 2 & 1 == 0, size, -size)
+
+
+def _grid(block: Block, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    rows = torch.arange(block.rows, device=device).unsqueeze(-1)
+    return rows, torch.arange(block.cols, device=device)
+
+
+def add(
+    out: torch.Tensor, base: torch.Tensor, plan: Plan, block: Block, delta: torch.Tensor
+) -> torch.Tensor:
+    """Add a block's `delta`, in real units, with one rounding. Counts the changes."""
+    before = block.view(base).float()
+    if out.dtype == torch.float8_e4m3fn:
+        scales = plan.scales[block.scale_index(*_grid(block, out.device))]
+        delta = torch.where(scales == 0, 0, delta / scales)
+        after = (before + delta).clamp_(-FP8_MAX, FP8_MAX).to(out.dtype)
+    else:
+        after = (before + delta).to(out.dtype)
+    num_changed = (after.float() != before).count_nonzero()
+    block.view(out).copy_(after)
+    return num_changed
+
+
+def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> None:
+    for block in plan.blocks:
+        rows, cols = _grid(block, out.device)
+        index = block.index + rows * block.index_stride + cols
+        delta = torch.zeros_like(index, dtype=torch.float32)
+        for (seed, _), sigma in zip(noise.steps, noise.sigmas, strict=True):
+            delta += sigma * normal(seed, block.name, index)
+        noise.num_changed += add(out, base, plan, block, delta)
