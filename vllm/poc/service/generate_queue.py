@@ -16,6 +16,7 @@ from vllm.poc.service.jobs import Job
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.urls import endpoint
+from vllm.poc.service.weights import ServedWeights
 
 logger = init_logger(__name__)
 
@@ -41,12 +42,14 @@ class GenerateQueue:
         callbacks: JobCallbacks,
         metrics: Metrics,
         no_round: asyncio.Event,
+        weights: ServedWeights,
     ) -> None:
         self._config = config
         self._manager = manager
         self._callbacks = callbacks
         self._metrics = metrics
         self._no_round = no_round
+        self._weights = weights
         self._turn = asyncio.Lock()  # First come, first served.
         self._waited_turns = asyncio.Semaphore(MAX_RUNNING_WAITED_JOBS)
         self._num_nonces = 0
@@ -92,6 +95,8 @@ class GenerateQueue:
         turn: asyncio.Lock | asyncio.Semaphore,
         may_submit: asyncio.Event | None,
     ) -> asyncio.Task[Result]:
+        if job.received is not None:
+            self._weights.require_checkpoint("a validation")
         if self._num_nonces + len(job.nonces) > self._config.max_queued_nonces:
             raise PocError(
                 HTTPStatus.TOO_MANY_REQUESTS,
@@ -103,8 +108,9 @@ class GenerateQueue:
             async with turn:
                 if may_submit is not None:
                     await may_submit.wait()
+                label = await self._weights.settle()
                 self._statuses[job.request_id] = "running"
-                return await job.run(self._manager, may_submit)
+                return await job.run(self._manager, may_submit) | label
 
         def release(_: asyncio.Task[Result]) -> None:
             del self.tasks[job.request_id], self._statuses[job.request_id]

@@ -22,6 +22,7 @@ from vllm.poc.service.rounds import Round
 from vllm.poc.service.schemas import Params, RoundRequest, WorkRequest
 from vllm.poc.service.transport import Transport
 from vllm.poc.service.urls import RefusedUrl, UrlPolicy, endpoint
+from vllm.poc.service.weights import ServedWeights
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -42,6 +43,7 @@ class Node:
         self._config = PocConfig.of(engine.vllm_config)
         self._urls = UrlPolicy(self._config.callback_allowed_hosts)
         self._manager = NonceManager(engine, metrics)
+        self._weights = ServedWeights(engine)
         self._transport = Transport(self._config, metrics)
         self._callbacks = JobCallbacks(self._config, self._transport, metrics)
         self._round: Round | None = None
@@ -49,7 +51,12 @@ class Node:
         self._set_round(None)
         self._feeds: set[asyncio.Task[None]] = set()
         self.queue = GenerateQueue(
-            self._config, self._manager, self._callbacks, metrics, self._no_round
+            self._config,
+            self._manager,
+            self._callbacks,
+            metrics,
+            self._no_round,
+            self._weights,
         )
         self._ticker = asyncio.create_task(self._tick())
         engine.admission_gate = self._admit_chat
@@ -57,6 +64,10 @@ class Node:
     @property
     def owns_engine(self) -> bool:
         return self._round is not None and self._config.priority == "poc"
+
+    @property
+    def is_busy(self) -> bool:
+        return self._round is not None or bool(self.queue.tasks)
 
     def _admit_chat(self) -> None:
         """Stops requests that were already past the HTTP gate as a round began."""
@@ -104,6 +115,7 @@ class Node:
         url = self.accept(body)
         if self._round is not None:
             raise PocError(HTTPStatus.CONFLICT, "a round is already running")
+        self._weights.require_checkpoint("a round")
         feed = RoundFeed(
             None if url is None else endpoint(url, "generated"),
             body.identifiers() | {"encoding": artifacts.encoding(body.params.k_dim)},
@@ -156,7 +168,7 @@ class Node:
             rate = (self._manager.num_computed - before) / (time.monotonic() - start)
             self._metrics.rate.set(rate)
             self.queue.expire()
-            if self._round is not None or self.queue.tasks:
+            if self.is_busy:
                 logger.info(
                     "PoC: %.0f nonces/min, %d in this round, %d jobs unfinished",
                     60 * rate,
