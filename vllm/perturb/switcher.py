@@ -1,0 +1,199 @@
+"""Switch every rank's weights between two requests, or not at all.
+
+The engine is never paused here, so a caller's own pause stays as it is. New requests
+wait in `admit`, and the running ones finish.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+from vllm.exceptions import GracefulHTTPError
+from vllm.logger import init_logger
+from vllm.perturb.replies import Coverage, results
+from vllm.perturb.state import MAX_TERMS, Recipe, Settings, State, Term, steps_of
+
+logger = init_logger(__name__)
+
+_DRAIN_POLL_SECONDS = 0.005
+_CACHE_ATTEMPTS = 20
+_CACHE_RETRY_SECONDS = 0.05
+
+Edit = Callable[[tuple[Term, ...]], Sequence[Term]]
+
+
+def conflict(cause: str) -> GracefulHTTPError:
+    return GracefulHTTPError(cause, HTTPStatus.CONFLICT)
+
+
+class Switcher:
+    def __init__(self, engine: Any, is_poc_busy: Callable[[], bool]) -> None:
+        self._engine = engine
+        self._config = engine.vllm_config.perturb_config
+        self._is_poc_busy = is_poc_busy
+        self._turn = asyncio.Lock()
+        self._open = asyncio.Event()
+        self._open.set()
+        self._are_weights_mixed = False
+        self._is_base_mixed = False
+        self.state = State(Settings.model_validate(self._config))
+
+    async def start(self) -> None:
+        self._coverage = Coverage.of(await self._on_ranks("describe"), self._config)
+        self._checkpoint_version = await self._engine.get_weight_version()
+        self._engine.weight_switcher = self
+
+    @property
+    def is_switching(self) -> bool:
+        return not self._open.is_set()
+
+    @property
+    def is_perturbed(self) -> bool:
+        return self._are_weights_mixed or bool(self.state.digest)
+
+    @property
+    def version(self) -> str:
+        return "unknown" if self._are_weights_mixed else self._version_of(self.state)
+
+    def _version_of(self, state: State) -> str:
+        digest = state.digest
+        return f"perturb-{digest}" if digest else self._checkpoint_version
+
+    def recipe(self) -> Recipe:
+        config = self._engine.vllm_config
+        return Recipe(
+            weight_version=self.version,
+            dtype=str(config.model_config.dtype).removeprefix("torch."),
+            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+            settings=self.state.settings,
+            stored=[list(terms) for terms in self.state.stored],
+            terms=list(self.state.terms),
+        )
+
+    async def admit(self) -> None:
+        """Wait out any switch. The caller must register its request at once."""
+        while self.is_switching:
+            await self._open.wait()
+        if self._are_weights_mixed:
+            raise GracefulHTTPError(
+                "a weight switch failed and could not be undone; POST /reset",
+                HTTPStatus.SERVICE_UNAVAILABLE,
+            )
+
+    async def switch(self, edit: Edit) -> dict[str, Any]:
+        """Serve the base plus `edit(the current list)`."""
+        # Even if the caller is cancelled, the ranks must not be left half-way.
+        return await asyncio.shield(self._switch(edit))
+
+    async def store_base(self) -> dict[str, Any]:
+        return await asyncio.shield(self._store_base())
+
+    async def _switch(self, edit: Edit) -> dict[str, Any]:
+        async with self._turn:
+            if self._is_base_mixed:
+                raise conflict("the last /store_base failed half-way; repeat it first")
+            state = self.state.with_terms(edit(self.state.terms))
+            if len(state.terms) > MAX_TERMS:
+                raise conflict(f"{MAX_TERMS} calls are stacked; /store_base or /reset")
+            async with self._gate_closed():
+                await self._drain()
+                start = time.perf_counter()
+                try:
+                    num_changed = await self._serve(state)
+                except Exception as error:
+                    raise await self._undo(error) from error
+        return {
+            "weight_version": self._version_of(state),
+            "tensors_touched": len(self._coverage.touched),
+            "tensors_skipped": len(self._coverage.skipped),
+            "changed_share": num_changed / self._coverage.num_elements,
+            "seconds": time.perf_counter() - start,
+        }
+
+    async def _store_base(self) -> dict[str, Any]:
+        async with self._turn:
+            self._check_poc()
+            if self._are_weights_mixed:
+                raise conflict("the last switch failed half-way; repeat it first")
+            # The served weights stay as they are, so requests need not wait.
+            await self._on_ranks("check_store")
+            self._is_base_mixed = True
+            await self._on_ranks("store")
+            self._is_base_mixed = False
+            self.state = self.state.as_base()
+            return {"weight_version": self.version}
+
+    def _check_poc(self) -> None:
+        if self._is_poc_busy():
+            raise conflict("a Proof of Compute round or job is running")
+
+    @asynccontextmanager
+    async def _gate_closed(self) -> AsyncIterator[None]:
+        self._check_poc()
+        self._open.clear()
+        try:
+            yield
+        finally:
+            self._open.set()
+
+    async def _drain(self) -> None:
+        running = self._engine.output_processor.request_states
+        deadline = time.monotonic() + self._config.drain_timeout
+        while running:
+            if await self._engine.is_paused():
+                # Those with no token yet start afresh once the caches are cleared.
+                if count := sum(not r.is_prefilling for r in running.values()):
+                    raise conflict(
+                        f"generation is paused with {count} requests part-way; resume "
+                        "or abort them first"
+                    )
+                return
+            if time.monotonic() > deadline:
+                raise conflict(
+                    f"{len(running)} requests outlasted --perturb-drain-timeout"
+                )
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def _serve(self, state: State) -> int:
+        self._are_weights_mixed = True
+        num_changed = sum(await self._on_ranks("write", steps_of(state.terms)))
+        await self._clear_caches()
+        await self._on_engines("set_weight_version", self._version_of(state))
+        self.state, self._are_weights_mixed = state, False
+        return num_changed
+
+    async def _undo(self, cause: Exception) -> GracefulHTTPError:
+        outcome = "the previous weights are being served"
+        try:
+            await self._serve(self.state)
+        except Exception:
+            logger.exception("A failed weight switch could not be undone")
+            outcome = "undoing it failed too, so requests get 503 until one succeeds"
+        return GracefulHTTPError(
+            f"the switch failed ({cause}); {outcome}", HTTPStatus.INTERNAL_SERVER_ERROR
+        )
+
+    async def _clear_caches(self) -> None:
+        # The multimodal processor's cache stays: waiting requests point into it.
+        await self._on_engines("reset_encoder_cache")
+        for attempts_left in reversed(range(_CACHE_ATTEMPTS)):
+            # A step still in flight holds the blocks of a request that has just ended.
+            try:
+                if all(await self._on_engines("reset_prefix_cache", True, True)):
+                    return
+            except Exception:
+                if not attempts_left:
+                    raise
+            await asyncio.sleep(_CACHE_RETRY_SECONDS)
+        raise RuntimeError("the KV connector did not clear its cache")
+
+    async def _on_engines(self, method: str, *args: Any) -> list[Any]:
+        # Upstream's own wrappers return only the first data-parallel engine's reply.
+        return await self._engine.engine_core.call_utility_all_async(method, *args)
+
+    async def _on_ranks(self, *call: Any) -> list[Any]:
+        engines = await self._on_engines("collective_rpc", "perturb_rpc", None, call)
+        return results(reply for ranks in engines for reply in ranks)
