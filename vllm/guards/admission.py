@@ -23,19 +23,22 @@ from vllm.v1.engine import EngineCoreRequest
 if TYPE_CHECKING:
     from vllm.renderers import BaseRenderer
 
-# A trace forces its tokens, so these can change at most its processed logprobs.
-_MOOT_UNDER_A_TRACE = frozenset(
-    (
-        "allowed_token_ids",
-        "extra_args",
-        "logit_bias",
-        "repetition_penalty",
-        "seed",
-        "stop",
-        "stream_interval",
-        "top_k",
-    )
-)
+# Fields that a trace can do without, as its tokens are forced, and what each derives.
+_MOOT_UNDER_A_TRACE: dict[str, tuple[str, ...]] = {
+    "allowed_token_ids": (),
+    "bad_words": ("_bad_words_token_ids",),
+    "extra_args": (),
+    "logit_bias": (),
+    "repetition_detection": (),
+    "repetition_penalty": (),
+    "seed": ("_seed_was_minus_one",),
+    "stop": (),
+    "stop_token_ids": ("_all_stop_token_ids", "_stop_token_ids_set"),
+    "stream_interval": (),
+    "structured_outputs": (),
+    "thinking_token_budget": (),
+    "top_k": (),
+}
 _LEAST_TOP_P = float(np.finfo(np.float32).tiny)
 
 
@@ -47,12 +50,12 @@ def _enforce(
     A validator takes a refused replay for a pass, so a cheat must not cause one.
     """
     for refusal in check(params):
-        field = refusal.parameter
+        field = refusal.parameter or ""
         if not params.trace_decode_token_ids or field not in _MOOT_UNDER_A_TRACE:
             raise refusal
-        setattr(params, field, getattr(SamplingParams(), field))
-        if field == "seed":
-            params._seed_was_minus_one = False
+        defaults = SamplingParams()
+        for name in (field, *_MOOT_UNDER_A_TRACE[field]):
+            setattr(params, name, getattr(defaults, name))
 
 
 def screen(params: SamplingParams | PoolingParams) -> SamplingParams | PoolingParams:
