@@ -1,0 +1,1 @@
+"""`vllm parity`: does this fork decode the same tokens as plain vLLM?"""

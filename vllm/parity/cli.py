@@ -1,0 +1,150 @@
+"""The command line. Only the report goes to stdout."""
+
+import argparse
+import json
+import math
+import os
+import shlex
+import signal
+import sys
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from tqdm import tqdm
+
+from vllm.parity import prompts, states
+from vllm.parity.errors import ParityError
+from vllm.parity.report import Report, printable
+from vllm.parity.run import Run
+
+# As in `vllm poc`: a crash exits with 1 too, so the verdict has a code of its own.
+PASS, ERROR, DIFFERENT = 0, 1, 2
+
+
+def _number(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
+    return value
+
+
+def _count(text: str) -> int:
+    _number(text)
+    return int(text)
+
+
+def _url(text: str) -> str:
+    parts = urlsplit(text)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise argparse.ArgumentTypeError("must be like http://localhost:8000")
+    return text
+
+
+def _states(text: str) -> list[str]:
+    names = list(dict.fromkeys(name.strip() for name in text.split(",")))
+    if not set(names) <= states.FLAGS.keys():
+        raise argparse.ArgumentTypeError(f"must be some of {','.join(states.FLAGS)}")
+    return names
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "vllm parity",
+        usage="vllm parity MODEL [options] [flags of vllm serve]",
+        description="Check that this fork decodes the same tokens as plain vLLM. Any "
+        "other flag, such as --dtype, goes to both servers.",
+        epilog="Exit code: 0 if they agree, 2 if they differ, 1 for any error.",
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a checkpoint's name or folder")
+    reference = parser.add_mutually_exclusive_group().add_argument
+    reference(
+        "--reference-python",
+        type=Path,
+        metavar="PATH",
+        default=Path(".venv-stock/bin/python"),
+        help="the Python of a plain install (default: %(default)s, from `make stock`)",
+    )
+    reference("--reference-url", type=_url, metavar="URL", help="or a running one")
+    add("--reference-api-key", metavar="KEY", help="the key of --reference-url")
+    add("--url", type=_url, help="a running fork, in place of starting one")
+    add(
+        "--api-key",
+        metavar="KEY",
+        default=os.environ.get("VLLM_API_KEY"),
+        help="the key of --url (default: VLLM_API_KEY)",
+    )
+    add(
+        "--fork-args",
+        type=shlex.split,
+        default=[],
+        metavar="FLAGS",
+        help="flags for the fork's server alone, as --fork-args='--flag value'",
+    )
+    add(
+        "--states",
+        type=_states,
+        help="the fork's states (default: idle,mining,restored; idle with --url)",
+    )
+    add("--prompts", type=Path, metavar="FILE", help="text, .jsonl or .json")
+    add("--max-tokens", type=_count, default=64, metavar="N", help="default: 64")
+    add(
+        "--near-tie",
+        type=_number,
+        default=0.25,
+        metavar="GAP",
+        help="the largest logprob gap that counts as a near-tie (default: 0.25)",
+    )
+    add("--allow-near-ties", action="store_true", help="let near-ties pass")
+    add(
+        "--timeout",
+        type=_number,
+        default=1800,
+        metavar="SECONDS",
+        help="for a server's start, and for each reply (default: 1800)",
+    )
+    add("--json", action="store_true", help="print JSON in place of the table")
+    return parser
+
+
+def _parse(argv: list[str]) -> argparse.Namespace:
+    parser = _parser()
+    args, serve_args = parser.parse_known_args(argv)
+    args.serve_args = [flag for flag in serve_args if flag != "--"]
+    if args.url and args.reference_url and args.serve_args:
+        parser.error(f"no server is started to take {shlex.join(args.serve_args)}")
+    if args.url and args.fork_args:
+        parser.error("--fork-args cannot change the running server of --url")
+    # Somebody's running server is not set mining or perturbed unasked.
+    args.states = args.states or (["idle"] if args.url else list(states.FLAGS))
+    return args
+
+
+def _run(args: argparse.Namespace) -> Report:
+    chosen = prompts.read(args.prompts) if args.prompts else prompts.BUILT_IN
+    total = len(chosen) * (1 + len(args.states))
+    # Unwind on these too, or a server would outlive us.
+    handlers = {
+        number: signal.signal(number, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP)
+    }
+    try:
+        with tqdm(total=total, unit=" prompts", leave=False, disable=None) as bar:
+            return Run(args, chosen, bar).report()
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def main(argv: list[str]) -> int:
+    try:
+        args = _parse(argv)
+        report = _run(args)
+    except SystemExit as stop:  # From argparse, whose 2 would read as a verdict.
+        return ERROR if stop.code else PASS
+    except (ParityError, KeyboardInterrupt) as error:
+        lines = f"error: {str(error) or 'interrupted'}".split("\n")
+        print(*map(printable, lines), sep="\n", file=sys.stderr)
+        return ERROR
+    print(json.dumps(report.as_json()) if args.json else report.as_table())
+    return PASS if report.passed else DIFFERENT

@@ -1,0 +1,138 @@
+"""Start `vllm serve` from an install, and release all that it held."""
+
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from vllm.parity.client import Engine
+from vllm.parity.errors import ParityError
+
+_STOP_SECONDS = 30
+_LOG_LINES = 15
+# These would turn on features that the other side lacks.
+_FORK_VARIABLES = ("VLLM_POC_PROFILE", "VLLM_ENABLE_POC")
+# Goes by files, since a version can be overridden, and imports nothing slow.
+_PROBE = """
+import importlib.util, os
+spec = importlib.util.find_spec("vllm")
+root = spec and spec.origin and os.path.dirname(spec.origin)
+print("none" if not root else "fork" if os.path.isdir(root + "/parity") else "plain")
+"""
+
+
+def _environment(python: Path) -> dict[str, str]:
+    env = {
+        key: value for key, value in os.environ.items() if key not in _FORK_VARIABLES
+    }
+    # Torch's compiler needs the install's programs, such as ninja.
+    env["PATH"] = f"{python.absolute().parent}{os.pathsep}{env.get('PATH', os.defpath)}"
+    env["PYTHONSAFEPATH"] = "1"  # A `vllm` in the working directory must not win.
+    return env
+
+
+def holds_fork(python: Path) -> bool:
+    try:
+        found = subprocess.run(
+            [python, "-c", _PROBE],
+            env=_environment(python),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=120,
+        ).stdout.split()[-1:]
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ParityError(
+            f"cannot run the reference: {error}. `make stock` builds one; or give "
+            "--reference-python or --reference-url"
+        ) from None
+    if found not in ([b"fork"], [b"plain"]):
+        raise ParityError(f"{python} is not a Python that has vLLM installed")
+    return found == [b"fork"]
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _wait_until_up(engine: Engine, process: subprocess.Popen, timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while process.poll() is None:
+        with suppress(ParityError):
+            engine.call("/version")
+            return
+        if time.monotonic() > deadline:
+            raise ParityError(f"the {engine.name} did not start within --timeout")
+        time.sleep(0.5)
+    raise ParityError(f"the {engine.name} exited with {process.returncode} at start-up")
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def _stop(process: subprocess.Popen) -> None:
+    """Return only when its workers have gone too, and with them their memory."""
+    workers = []
+    with suppress(psutil.NoSuchProcess):
+        workers = psutil.Process(process.pid).children(recursive=True)
+    try:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_SECONDS)
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+    deadline = time.monotonic() + _STOP_SECONDS
+    while any(map(_is_alive, workers)):
+        if time.monotonic() > deadline:
+            raise ParityError(f"workers of the server {process.pid} will not exit")
+        time.sleep(0.1)
+
+
+@contextmanager
+def serving(
+    name: str, python: Path, model: str, flags: Sequence[str], timeout: float
+) -> Iterator[Engine]:
+    port, api_key = _free_port(), secrets.token_hex()
+    engine = Engine(name, f"http://127.0.0.1:{port}", api_key, timeout, is_ours=True)
+    command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+    with tempfile.NamedTemporaryFile(
+        prefix=f"vllm-parity-{name}-", suffix=".log", delete=False
+    ) as file:
+        log = Path(file.name)
+        process = subprocess.Popen(
+            [*command, "--host=127.0.0.1", f"--port={port}"],
+            env=_environment(python) | {"VLLM_API_KEY": api_key},
+            stdin=subprocess.DEVNULL,
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+        )
+    keep_log = is_up = False
+    try:
+        _wait_until_up(engine, process, timeout)
+        is_up = True
+        yield engine
+    except ParityError as error:
+        keep_log = True
+        tail = [] if is_up else log.read_text(errors="replace").splitlines()
+        lines = [str(error), *tail[-_LOG_LINES:], f"Its log is {log}"]
+        raise ParityError("\n".join(lines)) from None
+    finally:
+        _stop(process)
+        if not keep_log:
+            log.unlink()
