@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 ROUND_ACTIVE = "poc_generation_active"
 
+_TINKER_SDK_PATH = "/api/v1/asample"
 _INFERENCE_PREFIXES = ("/v1/", "/v2/", "/inference/", "/cohere/")
 _INFERENCE_PATHS = (
     "/invocations",
@@ -16,7 +17,9 @@ _INFERENCE_PATHS = (
     "/classify",
     "/pooling",
     "/rerank",
+    "/sample",
     "/score",
+    _TINKER_SDK_PATH,
 )
 # Under those prefixes, but they do not run the model.
 _OTHER_SUFFIXES = ("render", "/count_tokens", "/cancel", "_lora_adapter", "/apply")
@@ -31,10 +34,12 @@ def is_inference(scope: Scope) -> bool:
     )
 
 
-def _refusal() -> JSONResponse:
+def _refusal(scope: Scope) -> JSONResponse:
+    # After a 429 the Tinker SDK asks again each second; after a 503 it backs off to 30.
+    is_sdk = get_route_path(scope) == _TINKER_SDK_PATH
     return JSONResponse(
         {"error": ROUND_ACTIVE, "detail": "a Proof of Compute round is running"},
-        HTTPStatus.SERVICE_UNAVAILABLE,
+        HTTPStatus.TOO_MANY_REQUESTS if is_sdk else HTTPStatus.SERVICE_UNAVAILABLE,
         headers={"Retry-After": "1"},
     )
 
@@ -48,7 +53,7 @@ class InferenceGate:
         if not is_inference(scope):
             return await self._app(scope, receive, send)
         if self._is_closed():
-            return await _refusal()(scope, receive, send)
+            return await _refusal(scope)(scope, receive, send)
         refused = False
 
         async def send_or_refuse(message: Message) -> None:
@@ -59,7 +64,7 @@ class InferenceGate:
                 and self._is_closed()
             ):
                 refused = True
-                await _refusal()(scope, receive, send)
+                await _refusal(scope)(scope, receive, send)
             elif not refused:
                 await send(message)
 

@@ -1,0 +1,135 @@
+import asyncio
+import pickle
+
+import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tests.tinker.support import generate_reply, payload
+from vllm.tinker import mapping
+from vllm.tinker.errors import AbortedError, SampleError
+from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
+
+
+def engine_params(**fields):
+    bodies = mapping.generate_bodies(SampleRequest.parse(payload(**fields)))
+    return [body["sampling_params"] for body in bodies]
+
+
+def seeds(seed):
+    return {mapping.sample_seed(seed, index) for index in range(MAX_SAMPLES)}
+
+
+@given(st.integers(-(2**63), 2**64 - 1), st.integers(1, 10**6))
+@example(-1, 1)
+@example(2**32 - 1, 1)
+@example(5, 2**32)
+def test_nearby_seeds_share_no_engine_seed_and_any_server_takes_them(seed, distance):
+    both = seeds(seed) | seeds(seed + distance)
+    assert len(both) == 2 * MAX_SAMPLES
+    assert min(both) >= 0
+    assert max(both) < 2**32
+
+
+@given(st.lists(st.lists(st.integers(0, 2**31 - 1))).filter(any))
+def test_chunks_are_joined_in_order(chunks):
+    prompt = {"chunks": [{"tokens": tokens} for tokens in chunks]}
+    [body] = mapping.generate_bodies(SampleRequest.parse({"prompt": prompt}))
+    assert body["token_ids"] == sum(chunks, [])  # noqa: RUF017
+
+
+@pytest.mark.parametrize(
+    ("params", "strings", "ids", "ignore_eos"),
+    [
+        ({"stop": None}, [], [], False),
+        ({"stop": []}, [], [], True),
+        ({"stop": "end"}, ["end"], [], False),
+        ({"stop": ["7", 7]}, ["7"], [7], False),
+        ({"stop": None, "stop_strings": [], "stop_tokens": []}, [], [], False),
+        ({"stop": [], "stop_tokens": [0]}, [], [0], True),
+        (
+            {"stop": [1], "stop_strings": ["a", 2], "stop_tokens": [3, "b"]},
+            ["a", "b"],
+            [1, 2, 3],
+            False,
+        ),
+    ],
+)
+def test_every_spelling_of_a_stop_counts(params, strings, ids, ignore_eos):
+    [found] = engine_params(params=params)
+    assert (found["stop"], found["stop_token_ids"]) == (strings, ids)
+    assert found["ignore_eos"] == ignore_eos
+
+
+def test_the_prompt_is_scored_once_and_a_greedy_sample_is_computed_once():
+    scored = engine_params(num_samples=3, prompt_logprobs=True)
+    assert ["prompt_logprobs" in params for params in scored] == [True, False, False]
+    assert len(engine_params(num_samples=3, params={"temperature": 0})) == 1
+
+
+@pytest.mark.parametrize(
+    ("body", "named"),
+    [
+        ([], "body"),
+        ({}, "prompt"),
+        (payload(prompt=[]), "prompt: has no tokens"),
+        (payload(prompt=[1, -1]), "prompt.chunks.0.tokens.1"),
+        (payload(prompt=[1.0]), "prompt.chunks.0.tokens.0"),
+        ({"prompt": {"chunks": [{"type": "image", "data": "AA"}]}}, "type 'image'"),
+        ({"prompt": {"chunks": [{"tokens": [1], "data": "AA"}]}}, "supported: data"),
+        (payload(num_samples=0), "num_samples"),
+        (payload(num_samples=MAX_SAMPLES + 1), "num_samples"),
+        (payload(params={"min_p": 0.1}), "sampling_params: not supported: min_p"),
+        (payload(params={"temperature": float("nan")}), "temperature"),
+        (payload(params={"top_p": 0}), "top_p"),
+        (payload(params={"max_tokens": 0}), "max_tokens"),
+        (payload(params={"seed": 2**64}), "seed"),
+        (payload(params={"stop": [True]}), "stop: must be strings or token ids"),
+        (payload(params={"stop_tokens": [[1, 2]]}), "stop_tokens"),
+        (payload(topk_sample_logprobs=2), "not supported: topk_sample_logprobs"),
+        (payload(prompt_logprobs_last_n=2), "not supported: prompt_logprobs_last_n"),
+        (payload(model_path="tinker://a"), "not supported: model_path"),
+    ],
+)
+def test_a_refusal_names_its_cause(body, named):
+    with pytest.raises(SampleError, match=named) as caught:
+        SampleRequest.parse(body)
+    assert caught.value.status == 400
+
+
+def test_a_feature_that_is_off_is_not_refused():
+    off = payload(topk_sample_logprobs=0, record_stability_info=False, model_path=None)
+    assert SampleRequest.parse(off) == SampleRequest.parse(payload())
+
+
+@given(st.text(min_size=1, max_size=50))
+def test_any_session_id_makes_a_plain_header(session_id):
+    [value] = SampleRequest.parse(payload(session_id=session_id)).headers.values()
+    assert all("!" <= char <= "~" for char in value)
+
+
+@pytest.mark.parametrize(("reason", "status"), [("abort", 503), ("repetition", 500)])
+def test_an_unfinished_sample_fails_the_request_and_cancels_the_rest(reason, status):
+    started, cancelled = [], []
+
+    async def generate(body):
+        started.append(body)
+        if len(started) == 3:
+            return generate_reply(finish_reason=reason)
+        try:
+            await asyncio.sleep(60)
+        finally:
+            cancelled.append(body)
+
+    async def main():
+        with pytest.raises(SampleError) as caught:
+            await mapping.sample(SampleRequest.parse(payload(num_samples=3)), generate)
+        assert (caught.value.status, len(cancelled)) == (status, 2)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("error", [SampleError(400, "why"), AbortedError()])
+def test_an_error_crosses_processes(error):
+    copy = pickle.loads(pickle.dumps(error))
+    assert (type(copy), str(copy)) == (type(error), str(error))

@@ -1,0 +1,143 @@
+"""The real SDK, and its routes, on a live engine."""
+
+import logging
+import pickle
+
+import pytest
+import tinker
+from tinker import types
+
+from tests.support.checks import PROMPT
+from tests.tinker import support
+from tests.tinker.support import payload, sdk_sample, tokens_of, wait_for_requests
+
+ENDLESS = {"max_tokens": 1000}
+
+
+@pytest.fixture
+def service(served):
+    with support.service_client(served.url) as service:
+        yield service
+
+
+@pytest.fixture
+def client(served, service):
+    return service.create_sampling_client(base_model=served.model).result()
+
+
+def test_it_samples_and_scores_without_a_warning(served, oracle, caplog):
+    log = served.log
+    with support.service_client(served.url) as service:
+        client = service.create_sampling_client(base_model=served.model).result()
+        options = {"include_prompt_logprobs": True, "topk_prompt_logprobs": 3}
+        result = sdk_sample(client, PROMPT, 5, {"seed": 9}, **options).result()
+        scores = client.compute_logprobs(types.ModelInput.from_ints(PROMPT)).result()
+
+    same = served.ok("/sample", payload(num_samples=5, params={"seed": 9}))
+    assert [tuple(s.tokens) for s in result.sequences] == tokens_of(same)
+    assert len({s.sequence_id for s in result.sequences}) == 5
+    for s in result.sequences:
+        support.assert_sample_logprobs(oracle, PROMPT, s.tokens, s.logprobs)
+        assert s.stop_reason == "length"
+    support.assert_prompt_logprobs(oracle, PROMPT, result.prompt_logprobs)
+    support.assert_prompt_logprobs(oracle, PROMPT, scores)
+    support.assert_top_logprobs(oracle, PROMPT, 3, result.topk_prompt_logprobs)
+    assert not [r.message for r in caplog.records if r.levelno >= logging.WARNING]
+    calls = [line for line in served.log[len(log) :].splitlines() if "/api/v1/" in line]
+    assert any("/api/v1/telemetry" in line for line in calls)
+    assert all(line.endswith("200 OK") for line in calls)
+
+
+def test_many_samples_at_once_from_a_client_and_its_pickled_copy(client, oracle):
+    clients = [client, pickle.loads(pickle.dumps(client))]
+    prompts = [[*PROMPT, index] for index in range(12)]
+    params = {"temperature": 0, "max_tokens": 3}
+    futures = [sdk_sample(clients[p[-1] % 2], p, 1, params) for p in prompts]
+    found = [future.result().sequences[0].tokens for future in futures]
+    assert found == [oracle.greedy(prompt, 3) for prompt in prompts]
+
+
+def test_an_engines_refusal_is_the_users_error(client):
+    with pytest.raises(tinker.RequestFailedError, match="9999") as caught:
+        sdk_sample(client, [5, 9999]).result(60)
+    assert caught.value.category == types.RequestErrorCategory.User
+
+
+def test_an_aborted_sample_is_the_servers_error(served, client):
+    future = sdk_sample(client, num_samples=4, params=ENDLESS)
+    wait_for_requests(served, busy=True)
+    try:
+        served.ok("/pause?mode=abort&clear_cache=false")
+        with pytest.raises(tinker.RequestFailedError, match="aborted") as caught:
+            future.result(60)
+    finally:
+        served.ok("/resume")
+    assert caught.value.category == types.RequestErrorCategory.Server
+
+
+@pytest.mark.parametrize("how", ["cancel", "finish"])
+def test_giving_up_frees_the_engine(served, service, client, how):
+    wait_for_requests(served, busy=False)
+    before = served.metric("vllm:generation_tokens_total")
+    future = sdk_sample(client, num_samples=16, params=ENDLESS)
+    wait_for_requests(served, busy=True)
+    if how == "cancel":
+        future.future().cancel()
+    else:
+        # What `close()` sends. It can hang in the SDK while a sample is in flight.
+        served.ok(f"/api/v1/sessions/{service.holder.get_session_id()}/finish")
+        with pytest.raises(tinker.RequestFailedError, match="cancelled"):
+            future.result(60)
+    wait_for_requests(served, busy=False)
+    assert served.metric("vllm:generation_tokens_total") - before < 8000
+
+
+def test_what_is_not_supported_is_named(served, service, client):
+    image = types.ImageChunk(data=b"png", format="png", expected_tokens=1)
+    with pytest.raises(tinker.BadRequestError, match=r"not supported.*image"):
+        client.compute_logprobs(types.ModelInput(chunks=[image])).result(60)
+    with pytest.raises(tinker.BadRequestError, match="topk_sample_logprobs"):
+        sdk_sample(client, topk_sample_logprobs=2).result(60)
+    with pytest.raises(tinker.BadRequestError, match=r"training.*not supported"):
+        service.create_lora_training_client(base_model=served.model).result(60)
+    with pytest.raises(tinker.BadRequestError, match="not supported: model_path"):
+        service.create_sampling_client(model_path="tinker://run/weights").result(60)
+    with pytest.raises(tinker.NotFoundError, match="another"):
+        service.create_sampling_client(base_model="another").result(60)
+
+
+def test_a_wrong_key_is_refused(served):
+    with (
+        pytest.raises(tinker.AuthenticationError),
+        support.service_client(served.url, "tml-wrong") as service,
+    ):
+        service.create_sampling_client(base_model=served.model).result(60)
+
+
+def test_it_lists_the_model(served):
+    rest = tinker.RestClient(base_url=served.url, api_key=support.KEY)
+    [model] = rest.get_server_capabilities().result().supported_models
+    assert (model.model_name, model.max_context_length) == (served.model, 1024)
+    assert served.get("/api/v1/healthz").json() == {"status": "ok"}
+
+
+def test_a_retry_finds_the_first_tries_sample(served):
+    session = {"session_id": served.ok("/api/v1/create_session", {})["session_id"]}
+    created = session | {"sampling_session_seq_id": 0, "base_model": served.model}
+    name = served.ok("/api/v1/create_sampling_session", created)["sampling_session_id"]
+
+    def submit(seq_id, **fields):
+        body = payload(sampling_session_id=name, seq_id=seq_id, **fields)
+        return served.post("/api/v1/asample", body)
+
+    def draw(seq_id):
+        future = {"request_id": submit(seq_id).json()["request_id"]}
+        return tokens_of(served.ok("/api/v1/retrieve_future", future))
+
+    assert draw(0) == draw(0) != draw(1)  # Without a seed, so never by chance.
+    assert "seq_id" in submit(0, num_samples=2).json()["error"]["message"]
+
+    served.ok("/api/v1/session_heartbeat", session)
+    served.ok(f"/api/v1/sessions/{session['session_id']}/finish")
+    assert submit(2).status_code == 410
+    assert served.post("/api/v1/session_heartbeat", session).status_code == 410

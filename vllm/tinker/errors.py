@@ -1,0 +1,27 @@
+"""How sampling fails."""
+
+from http import HTTPStatus
+
+
+class SampleError(Exception):
+    """A failure, with the HTTP status that stands for it."""
+
+    def __init__(self, status: int, message: str) -> None:
+        # Both are arguments, so that the error survives pickling between workers.
+        super().__init__(int(status), message)
+        self.status = int(status)
+        self.message = message
+
+    def __str__(self) -> str:
+        return f"{self.message} (HTTP {self.status})"
+
+
+class AbortedError(SampleError):
+    """The engine dropped a sample that it had begun."""
+
+    def __init__(
+        self,
+        status: int = HTTPStatus.SERVICE_UNAVAILABLE,
+        message: str = "the server aborted the sample",
+    ) -> None:
+        super().__init__(status, message)

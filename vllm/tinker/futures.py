@@ -1,0 +1,133 @@
+"""Samples that the SDK has submitted, and their results until it collects them.
+
+A result that nobody has collected is never dropped to make room: new work is refused.
+"""
+
+import asyncio
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from http import HTTPStatus
+
+from vllm.tinker.errors import AbortedError, SampleError
+
+MAX_PENDING_SAMPLES = 32_768
+MAX_FUTURES = 100_000
+MAX_RESULT_BYTES = 512 << 20
+IDLE_S = 600.0
+
+
+@dataclass
+class Future:
+    session_id: str
+    digest: bytes
+    num_samples: int
+    last_used: float
+    task: asyncio.Task[None] = field(init=False)
+    outcome: bytes | SampleError | None = None
+
+    @property
+    def num_bytes(self) -> int:
+        return len(self.outcome) if isinstance(self.outcome, bytes) else 0
+
+
+class Futures:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._futures: dict[str, Future] = {}
+        # Kept in case the reply was lost, and the first to go. Oldest first.
+        self._collected: OrderedDict[str, None] = OrderedDict()
+        self._num_pending_samples = 0
+        self._num_bytes = 0
+
+    def is_retry(self, request_id: str, digest: bytes) -> bool:
+        if (future := self._futures.get(request_id)) is None:
+            return False
+        if future.digest != digest:
+            raise SampleError(
+                HTTPStatus.BAD_REQUEST, "seq_id: already used for a different request"
+            )
+        future.last_used = self._clock()
+        return True
+
+    def start(
+        self,
+        request_id: str,
+        work: Callable[[], Awaitable[bytes]],
+        *,
+        session_id: str,
+        digest: bytes,
+        num_samples: int,
+    ) -> None:
+        self._make_room(num_samples)
+        future = Future(session_id, digest, num_samples, self._clock())
+        future.task = asyncio.create_task(self._run(request_id, future, work))
+        self._futures[request_id] = future
+        self._num_pending_samples += num_samples
+
+    async def collect(
+        self, request_id: str, wait_s: float
+    ) -> bytes | SampleError | None:
+        """The outcome, or None if there is none yet. Leaving early cancels nothing."""
+        future = self._find(request_id)
+        if future.outcome is None:
+            await asyncio.wait([future.task], timeout=wait_s)
+            if self._futures.get(request_id) is not future:
+                return AbortedError(message="the sample was cancelled")
+        if future.outcome is not None:
+            self._collected[request_id] = None
+        return future.outcome
+
+    def drop(self, request_id: str) -> None:
+        if (future := self._futures.pop(request_id, None)) is None:
+            return
+        self._collected.pop(request_id, None)
+        self._num_bytes -= future.num_bytes
+        if future.outcome is None:
+            self._num_pending_samples -= future.num_samples
+            future.task.cancel()
+
+    def drop_where(self, condition: Callable[[Future], bool]) -> None:
+        for request_id in [k for k, f in self._futures.items() if condition(f)]:
+            self.drop(request_id)
+
+    def sweep(self) -> None:
+        oldest = self._clock() - IDLE_S
+        self.drop_where(lambda future: future.last_used < oldest)
+
+    def _find(self, request_id: str) -> Future:
+        if (future := self._futures.get(request_id)) is None:
+            # On this status the SDK submits the sample again.
+            raise SampleError(
+                HTTPStatus.GONE, "request_id: unknown, cancelled or expired"
+            )
+        future.last_used = self._clock()
+        return future
+
+    def _make_room(self, num_samples: int) -> None:
+        if self._num_pending_samples + num_samples > MAX_PENDING_SAMPLES:
+            raise SampleError(
+                HTTPStatus.TOO_MANY_REQUESTS,
+                f"more than {MAX_PENDING_SAMPLES} samples would be pending",
+            )
+        while len(self._futures) >= MAX_FUTURES or self._num_bytes >= MAX_RESULT_BYTES:
+            if not self._collected:
+                raise SampleError(
+                    HTTPStatus.TOO_MANY_REQUESTS, "too many results are uncollected"
+                )
+            self.drop(next(iter(self._collected)))
+
+    async def _run(
+        self, request_id: str, future: Future, work: Callable[[], Awaitable[bytes]]
+    ) -> None:
+        outcome: bytes | SampleError
+        try:
+            outcome = await work()
+        except SampleError as error:
+            # A copy, as the traceback would keep the prompt alive.
+            outcome = type(error)(error.status, error.message)
+        if self._futures.get(request_id) is future:
+            future.outcome, future.last_used = outcome, self._clock()
+            self._num_pending_samples -= future.num_samples
+            self._num_bytes += future.num_bytes

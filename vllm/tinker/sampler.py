@@ -1,0 +1,113 @@
+"""Sample inside the server, through the handler of `/inference/v1/generate`."""
+
+import asyncio
+from http import HTTPStatus
+from itertools import count
+
+import orjson
+from fastapi import Request
+
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
+    GenerateRequest,
+    GenerateResponseBase,
+    RenderedGenerateResponse,
+)
+from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import (
+    create_error_response,
+)
+from vllm.exceptions import GracefulHTTPError
+from vllm.logger import init_logger
+from vllm.tinker import mapping
+from vllm.tinker.errors import AbortedError, SampleError
+from vllm.tinker.mapping import Json
+from vllm.tinker.schemas import SampleRequest
+from vllm.utils import random_uuid
+
+logger = init_logger(__name__)
+
+
+def _error(reply: ErrorResponse) -> SampleError:
+    return SampleError(reply.error.code, reply.error.message)
+
+
+def _inner_request(raw_request: Request, request: SampleRequest) -> Request:
+    """Carries the caller's tracing, priority and rank headers to the handler."""
+    headers = raw_request.headers.mutablecopy()
+    headers.update(request.headers)
+    del headers["X-Request-Id"]  # Each sample gets an id of its own.
+    return Request({"type": "http", "headers": headers.raw})
+
+
+class Sampler:
+    def __init__(self, serving: ServingTokens) -> None:
+        self._serving = serving
+        self._engine = serving.engine_client
+
+    async def check_model(self, name: str) -> None:
+        probe = {"model": name, "token_ids": [0], "sampling_params": {}}
+        reply = await self._serving._check_model(GenerateRequest.model_validate(probe))
+        if reply is not None:
+            raise _error(reply)
+
+    def admit(self, request: SampleRequest) -> None:
+        """Refuse the request whole, before any of its samples costs anything."""
+        config = self._engine.vllm_config
+        num_tokens, limit = request.prompt.num_tokens, config.model_config.max_model_len
+        if num_tokens >= limit:
+            raise SampleError(
+                HTTPStatus.BAD_REQUEST,
+                f"prompt: {num_tokens} tokens leave no room in a context of {limit}",
+            )
+        num_calls = mapping.num_calls(request)
+        queue_size = config.scheduler_config.max_num_queued_reqs
+        if queue_size is not None and num_calls > queue_size:
+            raise SampleError(
+                HTTPStatus.BAD_REQUEST,
+                f"num_samples: more than --max-num-queued-reqs, {queue_size}",
+            )
+        self._check_admission(num_calls)
+
+    async def sample(self, request: SampleRequest, raw_request: Request) -> Json:
+        """Raises `SampleError` alone."""
+        inner = _inner_request(raw_request, request)
+        prefix = raw_request.headers.get("X-Request-Id") or random_uuid()
+        indexes = count()
+
+        async def generate(body: Json) -> Json:
+            body["request_id"] = f"{prefix}-{next(indexes)}"
+            return await self._generate(body, inner)
+
+        try:
+            return await mapping.sample(request, generate)
+        except AbortedError:
+            # If a PoC round took the engine, say that: it is worth trying again later.
+            self._check_admission(0)
+            raise
+        except SampleError:
+            raise
+        except Exception as error:
+            failure = _error(create_error_response(error))
+            if failure.status == HTTPStatus.INTERNAL_SERVER_ERROR:
+                logger.exception("A sample failed.")
+            raise failure from error
+
+    def _check_admission(self, num_calls: int) -> None:
+        try:
+            self._engine.check_admission(num_calls)
+        except GracefulHTTPError as error:
+            raise _error(create_error_response(error)) from None
+
+    async def _generate(self, body: Json, inner: Request) -> Json:
+        request = GenerateRequest.model_validate(body)
+        reply = await self._serving.serve_tokens(request, inner)
+        if isinstance(reply, RenderedGenerateResponse):
+            return orjson.loads(b"".join(reply.parts))
+        if isinstance(reply, GenerateResponseBase):
+            return reply.model_dump(mode="json")
+        assert isinstance(reply, ErrorResponse)
+        # The handler turns its own cancellation into an error reply.
+        if (task := asyncio.current_task()) and task.cancelling():
+            raise asyncio.CancelledError
+        raise _error(reply)

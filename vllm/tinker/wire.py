@@ -1,0 +1,66 @@
+"""A result as the protobuf message that the SDK reads.
+
+The message has only unsigned integers and byte strings, which are little-endian arrays
+or other messages. That is too little to need a schema compiler.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from vllm.tinker.mapping import Json
+
+MEDIA_TYPE = "application/x-protobuf"
+
+_STOP_REASONS = {"stop": 0, "length": 1}
+# The token and logprob that the SDK reads as an empty place in a top-k row.
+_EMPTY = [0, -99999.0]
+
+
+def _varint(value: int) -> bytes:
+    encoded = bytearray()
+    while value >= 0x80:
+        encoded.append(value & 0x7F | 0x80)
+        value >>= 7
+    encoded.append(value)
+    return bytes(encoded)
+
+
+def _field(number: int, value: int | bytes) -> bytes:
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    return _varint(number << 3 | 2) + _varint(len(value)) + value
+
+
+def _message(*fields: int | bytes) -> bytes:
+    return b"".join(_field(number, value) for number, value in enumerate(fields, 1))
+
+
+def _ints(values: Any) -> bytes:
+    return np.asarray(values, "<i4").tobytes()
+
+
+def _floats(values: Any) -> bytes:
+    """None becomes NaN, which the SDK turns back into None."""
+    return np.asarray(values, "<f4").tobytes()
+
+
+def _sequence(sequence: Json) -> bytes:
+    reason = _STOP_REASONS[sequence["stop_reason"]]
+    return _message(reason, _ints(sequence["tokens"]), _floats(sequence["logprobs"]))
+
+
+def _top(rows: list[Any]) -> bytes:
+    rows = [row or [] for row in rows]
+    k = max(1, *map(len, rows))
+    table = np.array([row + [_EMPTY] * (k - len(row)) for row in rows])
+    return _message(_ints(table[..., 0]), _floats(table[..., 1]), k, len(rows))
+
+
+def encode(result: Json) -> bytes:
+    fields = [_field(1, _sequence(sequence)) for sequence in result["sequences"]]
+    if result["prompt_logprobs"] is not None:
+        fields.append(_field(2, _floats(result["prompt_logprobs"])))
+    if result["topk_prompt_logprobs"] is not None:
+        fields.append(_field(3, _top(result["topk_prompt_logprobs"])))
+    return b"".join(fields)
