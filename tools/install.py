@@ -27,7 +27,14 @@ def _uv_install(*args: str | Path) -> None:
     if index := indexes.main_index():
         env["UV_DEFAULT_INDEX"] = index
     command = (sys.executable, "-m", "uv", "pip", "install", "-p", sys.executable)
-    run(*command, *args, env=env, failure="uv cannot install the packages")
+    # Without bytecode, each of a server's processes takes twice as long to start.
+    run(
+        *command,
+        "--compile-bytecode",
+        *args,
+        env=env,
+        failure="uv cannot install the packages",
+    )
 
 
 def _install(flavour: Flavour) -> None:
@@ -58,8 +65,7 @@ def _install(flavour: Flavour) -> None:
     if subprocess.run(build, cwd=ROOT, env=env).returncode:
         sys.exit(1)
     _say("Installing the wheel")
-    # Without bytecode, each of a server's processes takes twice as long to start.
-    _uv_install("--no-deps", "--reinstall", "--compile-bytecode", *dist.glob("*.whl"))
+    _uv_install("--no-deps", "--reinstall", *dist.glob("*.whl"))
 
 
 def _link(flavour: Flavour) -> None:
