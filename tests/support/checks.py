@@ -2,12 +2,16 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.client import CHALLENGE
 from tests.support.data import TOLERANCE
 from tests.support.oracle import worst_distance
 from tests.support.receiver import wait_until
 
 PROMPT = [5, 17, 99, 3, 250, 41, 8]
+# Float32 margins of two engines differ by this at most.
+MARGIN_TOLERANCE = 1e-4
 
 
 def assert_matches_oracle(server, oracle, nonces, tolerance=TOLERANCE, **challenge):
@@ -52,6 +56,74 @@ def assert_survives_preemption(server, oracle, seq_len, num_slots=4):
         artifacts = server.result(request_id)["artifacts"]
         expected = oracle.artifacts([nonce], **CHALLENGE | {"seq_len": seq_len})
         assert worst_distance(artifacts, expected) < TOLERANCE
+        if server.metric("vllm:poc_preemptions_total") > preemptions:
+            return
+    raise AssertionError("chat never preempted a nonce")
+
+
+def assert_chains_are_the_oracles(oracle, artifacts, **challenge):
+    """By their margins, since a near-tie may rightly send two chains apart."""
+    assert artifacts
+    for artifact in artifacts:
+        points = artifact["k_points_steps"]
+        assert (len(points), artifact["vector_b64"]) == (
+            challenge["max_tokens"] + 1,
+            "",
+        )
+        _, margins = oracle.chain(
+            artifact["nonce"], **CHALLENGE | challenge, claimed=points
+        )
+        assert max(margins) < MARGIN_TOLERANCE
+
+
+def forged(artifacts):
+    """With one point changed mid-chain in each."""
+    changed = [a | {"k_points_steps": [*a["k_points_steps"]]} for a in artifacts]
+    for artifact in changed:
+        points = artifact["k_points_steps"]
+        points[len(points) // 2] = (points[len(points) // 2] + 5) % 16
+    return changed
+
+
+def assert_decodes_like_the_oracle(server, oracle, nonces, **challenge):
+    """Mining, and the margins of a forgery in one pass and step by step."""
+    mined = server.generate(nonces, decode=True, **challenge)
+    assert [artifact["nonce"] for artifact in mined] == list(nonces)
+    assert_chains_are_the_oracles(oracle, mined, **challenge)
+
+    fake = forged(mined)
+    expected = [
+        oracle.chain(a["nonce"], **CHALLENGE | challenge, claimed=a["k_points_steps"])[
+            1
+        ]
+        for a in fake
+    ]
+    # At its own margin, the first nonce is doubtful, and runs again step by step.
+    for threshold, num_runs in [(1.5, len(fake)), (max(expected[0]), len(fake) + 1)]:
+        before = server.metric("vllm:poc_nonces_total")
+        test = {"dist_threshold": threshold}
+        verdict = server.validate(fake, decode=True, stat_test=test, **challenge)
+        assert server.metric("vllm:poc_nonces_total") - before >= num_runs
+        for evidence, margins in zip(verdict["per_nonce"], expected, strict=True):
+            worst = pytest.approx(max(margins), abs=MARGIN_TOLERANCE)
+            assert evidence["mismatch_margin_max"] == worst
+            assert evidence["n_sphere_mismatches"] == sum(m > 0 for m in margins) > 0
+
+
+def assert_chain_survives_preemption(server, oracle, max_tokens, num_slots=4):
+    """Chat that needs every slot arrives while a nonce is decoding."""
+    prompts = [[*PROMPT, index] for index in range(num_slots)]
+    answers = [oracle.greedy(prompt, 3) for prompt in prompts]
+    preemptions = server.metric("vllm:poc_preemptions_total")
+    challenge = {"seq_len": 5, "max_tokens": max_tokens}
+    for nonce in range(20):  # On a quick model, chat can come too late.
+        steps = server.metric("vllm:poc_steps_total")
+        request_id = server.enqueue([nonce], decode=True, **challenge)
+        wait_until(lambda n=steps: server.metric("vllm:poc_steps_total") > n + 2, 300)
+        reply = server.ok("/v1/completions", server.completion(prompts, 3))
+        assert [choice["token_ids"] for choice in reply["choices"]] == answers
+        artifacts = server.result(request_id)["artifacts"]
+        assert_chains_are_the_oracles(oracle, artifacts, **challenge)
         if server.metric("vllm:poc_preemptions_total") > preemptions:
             return
     raise AssertionError("chat never preempted a nonce")

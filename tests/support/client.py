@@ -9,6 +9,7 @@ from tests.support.receiver import wait_until
 
 POW = "/api/v1/pow"
 CHALLENGE = {"block_hash": "block", "public_key": "key", "seq_len": 24}
+_PARAMS = ("model", "seq_len", "k_dim", "decode", "scheme", "max_tokens")
 
 
 class Client:
@@ -31,9 +32,7 @@ class Client:
 
     def body(self, **fields):
         body = {"block_height": 7, "node_id": 0, "node_count": 1} | CHALLENGE | fields
-        params = {
-            key: body.pop(key) for key in ("seq_len", "k_dim", "model") if key in body
-        }
+        params = {key: body.pop(key) for key in _PARAMS if key in body}
         return {"params": {"model": self.model} | params} | body
 
     def generate(self, nonces, **fields):

@@ -1,12 +1,17 @@
-"""The prefill scheme over Transformers, written plainly. Shares no code with `vllm`."""
+"""Both schemes over Transformers, written plainly. Shares no code with `vllm`."""
 
 import base64
 import hashlib
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
 import transformers
+
+_HEX = (Path(__file__).parents[2] / "vllm/poc/codebook.hex").read_text()
+CODEBOOK = np.tile(np.frombuffer(bytes.fromhex(_HEX), "<f4").reshape(16, 16), 16)
 
 
 def seed(text):
@@ -51,13 +56,36 @@ def reflect(x, text):
     return x - 2 * (x * v).sum(-1, keepdim=True) * v
 
 
+def picked(last, pick_seed, k):
+    order = np.argsort(mix(np.arange(len(last)), pick_seed))
+    return (last / (last.norm() + 1e-8))[[*sorted(order[: k - 1]), order[k - 1]]]
+
+
 def project(last, block_hash, public_key, nonce, k_dim):
     prefix = f"{block_hash}_{public_key}_nonce_{nonce}"
-    order = np.argsort(mix(np.arange(len(last)), seed(f"{prefix}_pick_{k_dim}")))
-    x = (last / (last.norm() + 1e-8))[[*sorted(order[: k_dim - 1]), order[k_dim - 1]]]
+    x = picked(last, seed(f"{prefix}_pick_{k_dim}"), k_dim)
     for j in range(k_dim - 1):
         x = reflect(x, f"{prefix}_haar_hh_{k_dim}_{j}")
     return x / (x.norm() + 1e-8)
+
+
+def step_seed(base, previous, step, salt):
+    key = (previous * 0x9E3779B1 + step * 0x85EBCA77 + salt) % 2**32
+    return int(mix([key], base)[0])
+
+
+class _SeededGate(torch.overrides.TorchFunctionMode):
+    """Replaces the product with a gate's weight, wherever the model computes it."""
+
+    def __init__(self, weight, logits):
+        super().__init__()
+        self.weight, self.logits = weight, logits
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function is torch.nn.functional.linear and args[1].equal(self.weight):
+            return self.logits.expand_as(result)
+        return result
 
 
 class Oracle:
@@ -69,36 +97,72 @@ class Oracle:
         self.model = auto.from_pretrained(model, dtype=torch.float32).eval()
         self.decoder = self.model.get_decoder()
 
-    @torch.no_grad()
-    def artifacts(
-        self, nonces, block_hash, public_key, seq_len, k_dim=12, poc_stronger_rng=False
-    ):
+    @contextmanager
+    def _reflecting(self, block_hash):
         def hook(index, layer, args, output):
             text = f"{block_hash}_layer_{index}_householder"
             if isinstance(output, tuple):
                 return (reflect(output[0], text), *output[1:])
             return reflect(output, text)
 
-        hooks = [
-            layer.register_forward_hook(partial(hook, index))
-            for index, layer in enumerate(self.decoder.layers)
-        ]
+        with ExitStack() as hooks, torch.no_grad():
+            for index, layer in enumerate(self.decoder.layers):
+                hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
+            yield
+
+    def _embeds(self, text, seq_len, stronger=False):
         size = seq_len * self.decoder.config.hidden_size
+        return torch.from_numpy(inputs(text, size, stronger)).view(1, seq_len, -1)
+
+    def artifacts(
+        self, nonces, block_hash, public_key, seq_len, k_dim=12, poc_stronger_rng=False
+    ):
         result = []
         for nonce in nonces:
-            x = inputs(
-                f"{block_hash}_{public_key}_nonce{nonce}", size, poc_stronger_rng
-            )
-            embeds = torch.from_numpy(x).view(1, seq_len, -1)
-            states = self.decoder(
-                inputs_embeds=embeds, use_cache=False
-            ).last_hidden_state
+            text = f"{block_hash}_{public_key}_nonce{nonce}"
+            embeds = self._embeds(text, seq_len, poc_stronger_rng)
+            with self._reflecting(block_hash):
+                states = self.decoder(inputs_embeds=embeds, use_cache=False)[0]
             vector = project(states[0, -1], block_hash, public_key, nonce, k_dim)
             text = base64.b64encode(vector.numpy().astype("<f2").tobytes()).decode()
             result.append({"nonce": nonce, "vector_b64": text})
-        for handle in hooks:
-            handle.remove()
         return result
+
+    @contextmanager
+    def _routing(self, block_hash, nonce, step):
+        gates = [p for n, p in self.decoder.named_parameters() if ".gate.weight" in n]
+        with ExitStack() as modes:
+            for j, weight in enumerate(gates):
+                top_k = self.decoder.config.num_experts_per_tok
+                text = f"{block_hash}_n{nonce}_route_layer_{j}"
+                start = int(mix([step], seed(text))[0]) % len(weight)
+                logits = torch.full([len(weight)], -10000.0)
+                for r in range(top_k):
+                    logits[(start + r) % len(weight)] = 100 + top_k - r
+                modes.enter_context(_SeededGate(weight, logits))
+            yield
+
+    def chain(self, nonce, block_hash, public_key, seq_len, max_tokens, claimed=None):
+        """The points that were fed, our own or else `claimed`, and their margins."""
+        text = f"{block_hash}_{public_key}_nonce{nonce}"
+        embeds, cache = self._embeds(text, seq_len), None
+        pick_seed = seed(f"{block_hash}_{public_key}_nonce_{nonce}_pick_256_decode0")
+        points, margins = [], []
+        for step in range(max_tokens + 1):
+            if step:
+                seeded = partial(step_seed, seed(text), points[-1], step)
+                embeds = torch.from_numpy(normal(seeded(0x0D), embeds.shape[-1]))
+                embeds, pick_seed = embeds.view(1, 1, -1), seeded(0x91)
+            with self._reflecting(block_hash), self._routing(block_hash, nonce, step):
+                output = self.decoder(
+                    inputs_embeds=embeds, past_key_values=cache, use_cache=True
+                )
+            cache = output.past_key_values
+            q = picked(output.last_hidden_state[0, -1], pick_seed, 256)
+            scores = CODEBOOK @ (q / (q.norm() + 1e-8)).numpy()
+            points.append(claimed[step] if claimed else int(scores.argmax()))
+            margins.append(float(scores.max() - scores[points[-1]]))
+        return points, margins
 
     @torch.no_grad()
     def greedy(self, prompt, max_tokens):

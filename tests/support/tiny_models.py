@@ -7,14 +7,14 @@ import transformers as hf
 VOCAB_SIZE = 256
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
-    "hidden_size": 128,
+    "hidden_size": 256,  # The least that the decode scheme takes.
     "intermediate_size": 256,
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "max_position_embeddings": 2048,
     # Large enough that the layers matter and greedy output varies.
-    "initializer_range": 0.08,
+    "initializer_range": 0.06,
     "tie_word_embeddings": False,
     "bos_token_id": 1,
     "eos_token_id": 2,

@@ -22,6 +22,7 @@ logger = init_logger(__name__)
 
 MAX_SEQ_LEN = 65_536
 MAX_K_DIM = 64
+MAX_DECODE_STEPS = 4096
 
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
@@ -62,6 +63,12 @@ class PocConfig:
     """Answer 409 to a request with any other seq_len."""
     k_dim: Annotated[int, Field(ge=1, le=MAX_K_DIM)] | None = None
     """Answer 409 to a request with any other k_dim."""
+    decode_validation: Literal["one-pass", "stepwise"] = "one-pass"
+    """How the decode scheme is validated: in one prefill, with doubtful nonces run
+    again step by step, or only step by step."""
+    decode_recheck: Annotated[float, Field(ge=0, le=2)] | None = None
+    """A one-pass margin this close to the threshold is doubtful. Unset, it is 0.001
+    for a float32 model and 0.02 for any other."""
     max_queued_nonces: Count = 100_000
     """The most nonces in unfinished jobs; past it /generate answers 429."""
     result_ttl: Seconds = 300.0

@@ -1,8 +1,8 @@
-"""Vectors as they travel: base64 of little-endian float16."""
+"""Results as they travel: vectors as base64 of little-endian float16, or points."""
 
 import base64
 from collections.abc import Iterable
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
@@ -12,6 +12,7 @@ VECTOR_DTYPE = np.dtype("<f2")
 class Artifact(TypedDict):
     nonce: int
     vector_b64: str
+    k_points_steps: NotRequired[list[int]]
 
 
 def encoding(k_dim: int) -> dict[str, Any]:
@@ -21,6 +22,11 @@ def encoding(k_dim: int) -> dict[str, Any]:
 def encode(nonce: int, vector: np.ndarray) -> Artifact:
     raw = vector.astype(VECTOR_DTYPE).tobytes()
     return {"nonce": nonce, "vector_b64": base64.b64encode(raw).decode()}
+
+
+def encode_points(nonce: int, points: np.ndarray) -> Artifact:
+    steps = points.astype(int).tolist()
+    return {"nonce": nonce, "vector_b64": "", "k_points_steps": steps}
 
 
 def decode(texts: Iterable[str], k_dim: int) -> np.ndarray:

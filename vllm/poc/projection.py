@@ -5,7 +5,7 @@ import torch
 from vllm.poc.gpu_random import direction, pick
 
 
-def _normalize(x: torch.Tensor) -> torch.Tensor:
+def normalize(x: torch.Tensor) -> torch.Tensor:
     return x / (x.norm(dim=-1, keepdim=True) + 1e-8)
 
 
@@ -21,5 +21,5 @@ def project(
 ) -> torch.Tensor:
     """Map `[n, H]` states to `[n, k]` float32 vectors by `[n]`, `[n, k-1]` seeds."""
     dimensions = pick(pick_seeds, hidden.shape[-1], rotation_seeds.shape[-1] + 1)
-    picked = _normalize(hidden.float()).gather(-1, dimensions)
-    return _normalize(rotate(picked, rotation_seeds))
+    picked = normalize(hidden.float()).gather(-1, dimensions)
+    return normalize(rotate(picked, rotation_seeds))

@@ -37,3 +37,11 @@ def rotation_seeds(
 ) -> list[int]:
     prefix = f"{block_hash}_{public_key}_nonce_{nonce}_haar_hh_{k_dim}"
     return [seed(f"{prefix}_{j}") for j in range(k_dim - 1)]
+
+
+def first_point_seed(block_hash: str, public_key: str, nonce: int) -> int:
+    return seed(f"{block_hash}_{public_key}_nonce_{nonce}_pick_256_decode0")
+
+
+def route_seeds(block_hash: str, nonce: int, num_gates: int) -> list[int]:
+    return [seed(f"{block_hash}_n{nonce}_route_layer_{j}") for j in range(num_gates)]

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 
 class Span(NamedTuple):
     """Elements `[begin, end)` of `normal(seed, length)`, written from `offset` on."""
@@ -29,3 +31,9 @@ def input_spans(
                 Span(seed, length, low - start, high - start, offset + low - begin)
             )
     return spans
+
+
+def row_spans(rows: torch.Tensor, seeds: torch.Tensor, width: int) -> torch.Tensor:
+    """A table of spans, made on the device: a whole generator for each of `rows`."""
+    widths = torch.full_like(rows, width)
+    return torch.stack([seeds, widths, torch.zeros_like(rows), widths, rows * width], 1)

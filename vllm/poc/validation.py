@@ -1,4 +1,4 @@
-"""The verdict on a prover's vectors."""
+"""The verdict on a prover's artifacts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,6 +37,13 @@ def judge(
     """Compare row by row. A row that we could not compute counts for neither side."""
     scorable = np.isfinite(computed).all(-1)
     mismatch = scorable & ~(distances(computed, received) <= test.dist_threshold)
+    return tally(nonces, scorable, mismatch, test)
+
+
+def tally(
+    nonces: Sequence[int], scorable: np.ndarray, mismatch: np.ndarray, test: StatTest
+) -> Verdict:
+    """The binomial test, from two flags per nonce."""
     n_total, n_mismatch = int(scorable.sum()), int(mismatch.sum())
     p_value = float(binom.sf(n_mismatch - 1, n_total, test.p_mismatch))
     return Verdict(

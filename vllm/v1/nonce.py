@@ -8,6 +8,16 @@ sampling parameters, so no inference route can set it.
 import msgspec
 
 
+class ChainParams(msgspec.Struct, array_like=True, frozen=True):
+    """What the decode scheme adds. Bytes, as it travels to the workers at each step."""
+
+    max_tokens: int
+    route_seeds: list[bytes]
+    """Per pipeline stage, a uint32 for each of its gates."""
+    claimed: bytes = b""
+    """In a validation, the prover's point for each step."""
+
+
 class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     """The API server hashes the seeds, which keeps that work off the workers."""
 
@@ -17,12 +27,17 @@ class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     token_seed: int
     pick_seed: int
     rotation_seeds: list[int]
+    chain: ChainParams | None = None
 
     @property
     def k_dim(self) -> int:
         return len(self.rotation_seeds) + 1
 
     @property
-    def step_key(self) -> tuple[str, int]:
-        """Nonces share a step only if they share reflections and a vector length."""
-        return self.block_hash, self.k_dim
+    def num_positions(self) -> int:
+        return self.seq_len + (self.chain.max_tokens if self.chain else 0)
+
+    @property
+    def step_key(self) -> tuple[str, int | None]:
+        """Nonces share a step only if they share reflections and a kind of result."""
+        return self.block_hash, None if self.chain else self.k_dim

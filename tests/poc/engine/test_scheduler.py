@@ -13,7 +13,7 @@ from vllm.config.poc import PocConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.poc.engine import scheduler as poc_scheduler
 from vllm.poc.engine import startup
-from vllm.poc.service.manager import Challenge
+from vllm.poc.service.challenges import Challenge, DecodeChallenge
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -68,8 +68,12 @@ class Engine:
         self.depth, self.in_flight = depth, deque()
         self.worker_slots, self.finished, self.now = set(), [], 0.0
 
-    def add_nonce(self, name, seq_len, block_hash="block"):
-        request = Challenge(block_hash, "key", seq_len, 12).request(f"poc-{name}", 0)
+    def add_nonce(self, name, seq_len, block_hash="block", max_tokens=0):
+        shape = block_hash, "key", seq_len, 12
+        challenge = Challenge(*shape)
+        if max_tokens:
+            challenge = DecodeChallenge(*shape, max_tokens=max_tokens)
+        request = challenge.request(f"poc-{name}", 0)
         self.scheduler.add_request(
             Request.from_engine_core_request(request, self.hasher)
         )
@@ -106,7 +110,7 @@ class Engine:
         assert len({name.partition("-")[0] for name in step.num_scheduled_tokens}) <= 1
         if any(name.startswith("poc") for name in step.num_scheduled_tokens):
             assert step.poc.keys() == step.num_scheduled_tokens.keys()
-            assert len({nonce.block_hash for nonce in step.poc.values()}) == 1
+            assert len({nonce.step_key for nonce in step.poc.values()}) == 1
             assert step.total_num_scheduled_tokens <= STEP_TOKENS
         else:
             assert not step.poc
@@ -190,6 +194,26 @@ def test_the_share_holds_when_chat_would_take_everything(make_engine, prompt_len
     assert sum(name.startswith("poc") for name in engine.finished) > 0.45 * num_poc
 
 
+@pytest.mark.parametrize(("seq_len", "max_tokens"), [(47, 0), (5, 20)])
+def test_a_round_does_not_keep_another_blocks_nonce_out(
+    make_engine, seq_len, max_tokens
+):
+    engine = make_engine()
+    for index in range(40):
+        engine.add_nonce(index, seq_len, "round", max_tokens)
+        if index == 2:
+            engine.add_nonce("other", 5, "other")
+    engine.drain()
+    assert engine.finished.index("poc-other") <= NUM_SLOTS
+
+
+def test_nonces_decode_together(make_engine):
+    engine = make_engine()
+    for index in range(NUM_SLOTS):
+        engine.add_nonce(index, 10, max_tokens=20)
+    assert [len(step) for step in engine.drain() if step] == [NUM_SLOTS] * 21
+
+
 def test_a_pause_holds_nonces_back(make_engine):
     engine = make_engine()
     engine.add_nonce(0, 10)
@@ -210,7 +234,9 @@ def test_any_traffic_finishes_and_frees_everything(make_engine, seed, share):
     for index in range(150):
         action = rng.random()
         if action < 0.3:
-            engine.add_nonce(index, rng.choice([1, 9, 48, 130, 255]), rng.choice("ab"))
+            seq_len = rng.choice([1, 9, 48, 130, 255])
+            max_tokens = min(rng.choice([0, 0, 1, 30]), 255 - seq_len)
+            engine.add_nonce(index, seq_len, rng.choice("ab"), max_tokens)
             expected.add(f"poc-{index}")
         elif action < 0.38:
             engine.add_chat(index, rng.randint(1, 200), rng.randint(1, 20))

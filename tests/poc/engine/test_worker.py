@@ -1,5 +1,6 @@
 """The worker, on models of shapes that the CPU flavour cannot serve."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,9 +14,18 @@ from vllm.config.poc import PocConfig
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.poc.engine.worker import PocWorker
-from vllm.poc.service.manager import Challenge
+from vllm.poc.service.challenges import Challenge, DecodeChallenge
 
 HIDDEN, VOCAB = 16, 1000
+PREFILL = Challenge("b", "k", 4, 12)
+# Positions 2 and 3 are steps 1 and 2.
+DECODE = DecodeChallenge("b", "k", 2, 12, max_tokens=2)
+
+
+@pytest.fixture(autouse=True)
+def one_stage(monkeypatch):
+    group = SimpleNamespace(rank_in_group=0)
+    monkeypatch.setattr("vllm.poc.engine.worker.get_pp_group", lambda: group)
 
 
 class Layer(nn.Module):
@@ -28,22 +38,23 @@ class Layer(nn.Module):
 
 
 class Model(nn.Module):
-    def __init__(self, wrap=lambda x: x, skip=0, reads_ids=False):
+    def __init__(self, wrap=lambda x: x, calls=1, reads_ids=False):
         super().__init__()
         self.layers = nn.ModuleList([PPMissingLayer(), Layer(wrap)])
-        self.skip = skip
+        self.calls = calls
         self.requires_raw_input_tokens = reads_ids
 
     def forward(self, input_ids, inputs_embeds):
         self.seen = input_ids, inputs_embeds
-        return [layer(inputs_embeds) for layer in self.layers[1 + self.skip :]]
+        return [self.layers[1](inputs_embeds) for _ in range(self.calls)]
 
 
-def run(model, num_layers=2):
+def run(model, num_layers=2, challenge=PREFILL, hidden_size=HIDDEN):
     """Nonce 5's last two positions and nonce 6's first three, padded to six rows."""
     config = SimpleNamespace(
         dtype=torch.float32,
-        get_hidden_size=lambda: HIDDEN,
+        max_model_len=64,
+        get_hidden_size=lambda: hidden_size,
         get_total_num_hidden_layers=lambda: num_layers,
     )
     worker = PocWorker(
@@ -54,9 +65,9 @@ def run(model, num_layers=2):
             device=torch.device("cpu"),
             is_first_pp_rank=True,
             vocab_size=VOCAB,
+            max_num_reqs=2,
         )
     )
-    challenge = Challenge("b", "k", 4, 12)
     worker.begin_step(
         SimpleNamespace(poc={n: challenge.request(n, int(n)).poc for n in "65"})
     )
@@ -71,7 +82,9 @@ def run(model, num_layers=2):
         num_scheduled_tokens=np.array([2, 3]),
         query_start_loc_np=np.array([0, 2, 5]),
         positions=torch.tensor([2, 3, 0, 1, 2, 0]),
-        input_ids=torch.zeros(6, dtype=torch.int32),
+        input_ids=torch.tensor([7, 11, 0, 0, 3, 0], dtype=torch.int32),
+        idx_mapping=torch.tensor([1, 0]),
+        idx_mapping_np=np.array([1, 0]),
     )
     with override_forward_context(ForwardContext({}, {}, {})):
         outputs = worker.forward({"input_ids": batch.input_ids}, batch)
@@ -118,10 +131,27 @@ def test_a_step_never_reads_a_tensor_back_and_ends_only_whole_nonces():
         assert tally.counts["reads"] == 1
 
 
+def test_decode_rows_follow_from_the_points_with_nothing_read_back():
+    model, tally = Model(reads_ids=True), Tally()
+    with tally.counting():
+        run(model, challenge=DECODE, hidden_size=256)
+        assert tally.counts["reads"] == 0
+    ids, embeddings = model.seen
+    for row, nonce, point, step in [(0, 5, 7, 1), (1, 5, 11, 2), (4, 6, 3, 1)]:
+        seeded = partial(
+            oracle.step_seed, oracle.seed(f"b_k_nonce{nonce}"), point, step
+        )
+        assert ids[row] == oracle.mix([0], seeded(0x57))[0] % VOCAB
+        assert np.allclose(embeddings[row], oracle.normal(seeded(0x0D), 256), 0, 2e-6)
+    prompt = oracle.inputs("b_k_nonce6", 2 * 256, False).reshape(2, -1)
+    assert np.allclose(embeddings[2:4], prompt, 0, 2e-6)
+
+
 def test_a_model_that_poc_cannot_follow_is_refused():
     with pytest.raises(ValueError, match="one list of 3 decoder layers"):
         run(Model(), num_layers=3)
     with pytest.raises(TypeError, match="returns dict"):
         run(Model(lambda x: {"hidden": x}))
-    with pytest.raises(RuntimeError, match="did not call each"):
-        run(Model(skip=1))
+    for calls in (0, 2):
+        with pytest.raises(RuntimeError, match="did not call each"):
+            run(Model(calls=calls))

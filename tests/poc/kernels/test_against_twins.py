@@ -74,6 +74,18 @@ def test_inputs_match_the_twin_and_round_to_nearest(dtype):
     assert torch.equal(filled(30_301, spans, dtype), exact.to(dtype))
 
 
+@pytest.mark.parametrize("width", [257, 3072])
+def test_rows_seeded_on_the_device_match_the_twin(width):
+    rows, seeds = torch.tensor([[3, 0], [2**32 - 1, 7]])
+    expected = torch.zeros(5, width)
+    ours = expected.to(DEVICE, copy=True)
+    twins.fill_rows(expected, rows, seeds)
+    KERNELS.fill_rows(ours, rows.to(DEVICE), seeds.to(DEVICE))
+    torch.testing.assert_close(ours.cpu(), expected, rtol=0, atol=2e-6)
+    with pytest.raises(ValueError, match="an int64 seed per row"):
+        KERNELS.fill_rows(ours, rows.to(DEVICE), seeds[:1].to(DEVICE))
+
+
 def test_a_hash_of_zero_is_clamped():
     # The seed that cancels key 0's mixing: 5 * rotl(seed, 13) + 0xE6546B64 == 0.
     rotated = -0xE6546B64 * pow(5, -1, 2**32) % 2**32

@@ -11,11 +11,14 @@ from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 pytestmark = pytest.mark.slow
 
 POC = ["--enable-poc", "--poc-step-tokens=40", "--poc-callback-interval=0.2"]
+# Two of these, in one pass, do not fit a step.
+CHAIN = {"seq_len": 17, "max_tokens": 6}
 
 
 def check(server, receiver):
     oracle = Oracle(server.model)
     checks.assert_matches_oracle(server, oracle, [0, 1, 2], seq_len=75)
+    checks.assert_decodes_like_the_oracle(server, oracle, [0, 1], **CHAIN)
     checks.assert_mines_beside_chat(server, oracle, receiver)
     return oracle
 
@@ -23,7 +26,6 @@ def check(server, receiver):
 @pytest.mark.parametrize(
     ("family", "args"),
     [
-        ("qwen3_moe", []),
         ("minimax_m2", []),
         ("deepseek_v3", []),
         ("gemma3", []),
@@ -58,7 +60,7 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
     ("family", "flag", "env"),
     [
         ("qwen3_moe", "--tensor-parallel-size=2", {}),
-        ("qwen3", "--pipeline-parallel-size=2", INTERPRETED),
+        ("qwen3_moe", "--pipeline-parallel-size=2", INTERPRETED),
     ],
     ids=["tp", "pp-async-gpu-runner"],
 )
@@ -66,6 +68,7 @@ def test_model_split_over_two_ranks(tiny_model, receiver, family, flag, env):
     with Server(tiny_model(family), *POC, flag, env=env) as server:
         oracle = check(server, receiver)
         checks.assert_survives_preemption(server, oracle, seq_len=250 if env else 1000)
+        checks.assert_chain_survives_preemption(server, oracle, 12 if env else 100)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])

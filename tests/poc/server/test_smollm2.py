@@ -14,7 +14,7 @@ from tests.support.data import SMOLLM2, TOLERANCE
 from tests.support.oracle import Oracle, worst_distance
 from tests.support.receiver import wait_until
 from tests.support.server import Server
-from vllm.poc.service.manager import PLACEHOLDER_TOKEN
+from vllm.poc.service.challenges import PLACEHOLDER_TOKEN
 
 MODEL = SMOLLM2["model"]
 STEP_TOKENS = 128
@@ -118,15 +118,28 @@ def test_honest_artifacts_pass(server, honest):
     assert verdict["fraud_detected"] is False
 
 
-def assert_all_caught(server, artifacts):
-    verdict = server.validate(artifacts)
+def assert_all_caught(server, artifacts, **fields):
+    verdict = server.validate(artifacts, **fields)
     assert verdict["mismatch_nonces"] == [artifact["nonce"] for artifact in artifacts]
     assert verdict["fraud_detected"] is True
 
 
-def test_the_base_model_is_fraud(server):
+def test_the_base_model_is_fraud_in_both_schemes(server):
     cheat = Oracle("HuggingFaceTB/SmolLM2-135M")
     assert_all_caught(server, cheat.artifacts(range(4), **CHALLENGE))
+    chains = [
+        {"nonce": n, "k_points_steps": cheat.chain(n, **CHALLENGE, max_tokens=24)[0]}
+        for n in range(2)
+    ]
+    assert_all_caught(server, chains, decode=True, max_tokens=24)
+
+
+def test_honest_chains_pass_and_one_changed_point_does_not(server, oracle):
+    mined = server.generate(range(4), decode=True, max_tokens=16)
+    checks.assert_chains_are_the_oracles(oracle, mined[:1], max_tokens=16)
+    verdict = server.validate(mined, decode=True, max_tokens=16)
+    assert (verdict["n_total"], verdict["n_mismatch"]) == (4, 0)
+    assert_all_caught(server, checks.forged(mined), decode=True, max_tokens=16)
 
 
 def test_another_keys_artifacts_are_fraud(server):

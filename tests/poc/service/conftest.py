@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 import uvicorn
 from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
@@ -26,15 +27,25 @@ from vllm.v1.outputs import LogprobsLists
 class PretendEngine:
     errored = False
 
-    def __init__(self, poc_config):
+    def __init__(self, poc_config, hidden_size):
         self.vllm_config = SimpleNamespace(
             poc_config=poc_config,
             scheduler_config=SimpleNamespace(max_num_seqs=16),
             parallel_config=SimpleNamespace(data_parallel_size=1),
+            cache_config=SimpleNamespace(
+                block_size=16,
+                kv_cache_size_tokens=4096,
+                cache_dtype="auto",
+                kv_sharing_fast_prefill=False,
+            ),
             max_concurrent_batches=2,
         )
-        self.model_config = SimpleNamespace(
-            max_model_len=2048, get_hidden_size=lambda: 32
+        self.model_config = self.vllm_config.model_config = SimpleNamespace(
+            max_model_len=2048,
+            get_hidden_size=lambda: hidden_size,
+            is_moe=False,
+            dtype=torch.float32,
+            quantization=None,
         )
         self.output_processor = SimpleNamespace(external_req_ids={})
         self.engine_core = self
@@ -43,9 +54,12 @@ class PretendEngine:
         self.aborting = False
         self.as_chat = False
         self.non_finite = set()  # Of pick seeds.
+        self.max_tokens = []  # Of every request so far.
+        self.stepwise_error = 0.0
 
     async def add_request_async(self, request):
-        self.requests[request.request_id] = request.poc
+        self.requests[request.request_id] = request
+        self.max_tokens.append(request.sampling_params.max_tokens)
 
     async def abort_requests_async(self, request_ids):
         for request_id in request_ids:
@@ -53,14 +67,26 @@ class PretendEngine:
 
     abort = abort_requests_async
 
-    def _output(self, request_id, nonce):
+    def _output(self, request_id, request):
         if self.aborting:
             return EngineCoreOutput(request_id, [], finish_reason=FinishReason.ABORT)
-        width = 1 if self.as_chat else nonce.k_dim
-        vector = np.random.default_rng(nonce.pick_seed).normal(size=(1, width))
+        nonce, num_tokens = request.poc, request.sampling_params.max_tokens
+        rng, tokens = np.random.default_rng(nonce.pick_seed), [0]
+        if nonce.chain is None:
+            values = rng.normal(size=nonce.k_dim)
+        else:  # A hundredth of margin for each point of distance.
+            own = rng.integers(16, size=nonce.chain.max_tokens + 1)
+            fed = np.array(list(nonce.chain.claimed) or own)
+            values = abs(fed - own) / 100 + self.stepwise_error * (num_tokens > 1)
+            tokens = fed[-num_tokens:].tolist()
         if nonce.pick_seed in self.non_finite:
-            vector[0, -1] = np.inf
-        return EngineCoreOutput(request_id, [0], LogprobsLists(None, vector, None))
+            values[-1], tokens[-1] = np.inf, 16
+        logprobs = LogprobsLists(
+            None, values[None, : 1 if self.as_chat else None], None
+        )
+        return EngineCoreOutput(
+            request_id, tokens, logprobs, finish_reason=FinishReason.LENGTH
+        )
 
     async def run(self):
         while not self.errored:
@@ -72,9 +98,10 @@ class PretendEngine:
 
 
 @contextmanager
-def _serve(**settings):
+def _serve(hidden_size=32, **settings):
     engine = PretendEngine(
-        PocConfig(**{"step_tokens": 512, "callback_interval": 0.05} | settings)
+        PocConfig(**{"step_tokens": 512, "callback_interval": 0.05} | settings),
+        hidden_size,
     )
     registry = CollectorRegistry()
 
@@ -82,6 +109,7 @@ def _serve(**settings):
     async def lifespan(app):
         engine.output_handler = asyncio.create_task(engine.run())
         app.state.poc = Node(engine, ["model", "alias"], Metrics(registry))
+        app.state.poc.decoding.learn([{"stage": 0, "num_gates": 0, "obstacle": ""}])
         yield
         await app.state.poc.close()
 

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from itertools import groupby
 from typing import Any
 
 import torch
@@ -59,9 +58,10 @@ def is_poc_step() -> bool:
     return _CONTEXT_KEY in get_forward_context().additional_kwargs
 
 
-def _reflect(x: torch.Tensor, row: int) -> torch.Tensor:
+def _reflect(x: torch.Tensor, row: int, first: bool) -> torch.Tensor:
     step: _Step = get_forward_context().additional_kwargs[_CONTEXT_KEY]
-    step.rows_reflected.append(row)
+    if first:
+        step.rows_reflected.append(row)
     # Some models keep their residual in float32.
     vectors = step.vectors.get(x.dtype, step.vectors[torch.float32])
     return step.kernels.reflect(x, vectors[row])
@@ -70,24 +70,24 @@ def _reflect(x: torch.Tensor, row: int) -> torch.Tensor:
 # Opaque to the compiler, which would drop the protocol's roundings. It finds the
 # block's vectors as it runs, so a new block never recompiles.
 torch_utils.direct_register_custom_op(
-    "poc_reflect", _reflect, fake_impl=lambda x, row: x.new_empty(x.shape)
+    "poc_reflect", _reflect, fake_impl=lambda x, row, first: x.new_empty(x.shape)
 )
 
 
 def _hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
-    def reflect(x: Any) -> torch.Tensor:
+    def reflect(x: Any, first: bool = True) -> torch.Tensor:
         if not isinstance(x, torch.Tensor):
             raise TypeError(
                 f"--enable-poc does not work with {type(layer).__name__}: "
                 f"it returns {type(x).__name__} where PoC needs a tensor"
             )
-        return torch.ops.vllm.poc_reflect(x, row)
+        return torch.ops.vllm.poc_reflect(x, row, first)
 
     if not isinstance(output, tuple):
         return reflect(output)
     if len(output) == 1 or output[1] is None:
         return (reflect(output[0]), *output[1:])
-    return (reflect(output[0]), reflect(output[1]), *output[2:])
+    return (reflect(output[0]), reflect(output[1], first=False), *output[2:])
 
 
 class Reflections:
@@ -122,9 +122,7 @@ class Reflections:
                 hooks.enter_context(layer.register_forward_hook(partial(_hook, row)))
             yield
         # A missed reflection would yield wrong vectors, and those are punished.
-        if [row for row, _ in groupby(step.rows_reflected)] != [
-            *range(len(self._layers))
-        ]:
+        if step.rows_reflected != [*range(len(self._layers))]:
             raise RuntimeError(
                 "--enable-poc does not work with this model: it did not call each of "
                 f"its {len(self._layers)} decoder layers once, in order"

@@ -165,19 +165,28 @@ class PocScheduler(Scheduler):
     def _poc_view(self) -> Iterator[None]:
         running = [request for request in self.running if request.poc is not None]
         # The oldest nonce with work left decides which block this step serves.
-        unfinished = (r for r in running if r.num_computed_tokens < r.num_tokens)
+        unfinished = (
+            r for r in running if r.num_computed_tokens < _nonce(r).num_positions
+        )
         leader = next(chain(unfinished, self._waiting_nonces.values(), running))
         key = _nonce(leader).step_key
         waiting = (
             r for r in self._waiting_nonces.values() if _nonce(r).step_key == key
         )
+        # Let the running ones end, or a round would keep other work out for ever.
+        oldest = next(iter(self._waiting_nonces.values()), leader)
+        num_entering = self.max_num_active_reqs if _nonce(oldest).step_key == key else 0
+        entering = list(islice(waiting, num_entering))
         num_tokens = self._step_tokens
         if not self.scheduler_config.enable_chunked_prefill:
-            num_tokens = max(num_tokens, leader.num_tokens)
+            num_tokens = max(
+                num_tokens, len(running) + entering[0].num_tokens if entering else 0
+            )
+            num_tokens = min(num_tokens, self.max_num_scheduled_tokens)
         with self._showing(
             [request for request in running if _nonce(request).step_key == key],
             self.max_num_active_reqs,
-            waiting=FCFSRequestQueue(islice(waiting, self.max_num_active_reqs)),
+            waiting=FCFSRequestQueue(entering),
             kv_holding_waiting=FCFSRequestQueue(),
             async_kv_waiting=FCFSRequestQueue(),
             max_num_scheduled_tokens=num_tokens,

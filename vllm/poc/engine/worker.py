@@ -1,7 +1,7 @@
 """A PoC step on a worker: make the inputs, run the model, project the last states.
 
-One object serves both model runners. It keeps nothing per request, because each step
-names its nonces, and nothing in a step waits for the device.
+One object serves both model runners. Each step names its nonces, so none is tracked
+here, and nothing in a step waits for the device.
 """
 
 from typing import TYPE_CHECKING, Any, cast
@@ -9,17 +9,21 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 
-from vllm.config.poc import MAX_K_DIM, PocConfig
+from vllm.config.poc import MAX_DECODE_STEPS, MAX_K_DIM, PocConfig
+from vllm.distributed import get_pp_group
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
+from vllm.poc import chain
 from vllm.poc.engine.compiled import compile_for_poc
+from vllm.poc.engine.decode import ROWS_SCORED_AT_ONCE, DecodeStep
 from vllm.poc.engine.reflections import Reflections, find_layers
+from vllm.poc.engine.routing import Gates, MissedGateError
 from vllm.poc.gpu_random import mix
 from vllm.poc.kernels import Kernels
 from vllm.poc.projection import project
 from vllm.poc.spans import input_spans
 from vllm.utils import torch_utils
-from vllm.v1.nonce import NonceParams
+from vllm.v1.nonce import ChainParams, NonceParams
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
@@ -43,7 +47,17 @@ class PocWorker:
             layers, self._hidden_size, runner.device, self._dtype, self._kernels
         )
         self._nonces: dict[str, NonceParams] | None = None
-        self._profiling = False
+        self._gates = Gates(layers.values(), runner.device)
+        self._stage = get_pp_group().rank_in_group
+        self._codebook = chain.load_codebook().to(runner.device)
+        self._margins = torch.zeros(
+            runner.max_num_reqs,
+            min(MAX_DECODE_STEPS, config.max_model_len) + 1,
+            dtype=torch.float32,
+            device=runner.device,
+        )
+        self._decode: DecodeStep | None = None
+        self._trial: NonceParams | None = None
         self._config = PocConfig.of(runner.vllm_config)
         compiled = self._config.compile and compile_for_poc(
             runner.model, layers.values()
@@ -61,16 +75,21 @@ class PocWorker:
         """Whether the current step is PoC's."""
         return bool(self._nonces)
 
+    def survey(self) -> dict[str, Any]:
+        """What the API server must know of this rank to serve the decode scheme."""
+        return {
+            "stage": self._stage,
+            "num_gates": len(self._gates),
+            "obstacle": self._gates.obstacle,
+        }
+
     def begin_step(self, step: "SchedulerOutput") -> bool:
         self._nonces = step.poc
-        if self._profiling:
-            k_dim = min(MAX_K_DIM, self._hidden_size)
-            dummy = NonceParams(
-                "", self._runner.max_num_tokens, [0], 0, 0, [0] * (k_dim - 1)
-            )
-            self._nonces = dict.fromkeys(step.num_scheduled_tokens, dummy)
+        if self._trial is not None:
+            self._nonces = dict.fromkeys(step.num_scheduled_tokens, self._trial)
         return self.active
 
+    @torch.inference_mode()
     def profile(self) -> None:
         """Run a full step at start-up, to try, compile and measure the model."""
         runner = self._runner
@@ -78,25 +97,43 @@ class PocWorker:
         num_tokens = min(max(2, self._config.step_tokens), runner.max_num_tokens)
         if not runner.scheduler_config.enable_chunked_prefill:
             num_tokens = runner.max_num_tokens
-        self._profiling = True
+        k_dim = min(MAX_K_DIM, self._hidden_size)
+        nonce = NonceParams("", num_tokens, [0], 0, 0, [0] * (k_dim - 1))
+        hidden, last = self._try(nonce, num_tokens)
+        if hidden is not None and last is not None:
+            self._project(last, [nonce] * len(last))
+            if self._hidden_size >= chain.SPHERE_DIM:
+                rows = hidden[:ROWS_SCORED_AT_ONCE].clone()
+                chain.scores(rows, self._upload([0] * len(rows)), self._codebook)
+        if self._gates:
+            routes = [bytes(4 * len(self._gates))] * (self._stage + 1)
+            try:
+                self._try(NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes)), 1)
+            except MissedGateError as error:
+                self._gates.obstacle = str(error)
+
+    def _try(self, nonce: NonceParams, num_tokens: int) -> tuple[Any, Any]:
+        self._trial = nonce
         try:
-            _, last = runner._dummy_run(num_tokens, skip_attn=True, is_profile=True)
-            if last is not None:
-                assert self._nonces
-                self._project(last, [next(iter(self._nonces.values()))] * len(last))
+            return self._runner._dummy_run(num_tokens, skip_attn=True, is_profile=True)
         finally:
-            self._profiling = False
-            self._nonces = None
+            self._trial = self._nonces = self._decode = None
 
     def forward(self, model_inputs: dict[str, Any], batch: "InputBatch") -> Any:
         nonces = self._nonces_of(batch)
+        decode = DecodeStep(nonces, batch, self._upload) if nonces[0].chain else None
+        self._decode = decode
         model = self._runner.model
         inputs = dict(model_inputs, input_ids=None)
         if requires_raw_input_tokens(model):
             inputs["input_ids"] = self._token_ids(nonces, batch)
         if self._runner.is_first_pp_rank:
             inputs["inputs_embeds"] = self._embeddings(nonces, batch)
-        with self._reflections.applied(nonces[0].block_hash):
+        routes = decode.route_hashes(self._stage) if decode and self._gates else None
+        with (
+            self._reflections.applied(nonces[0].block_hash),
+            self._gates.applied(routes),
+        ):
             return model(**inputs)
 
     def sample(
@@ -104,21 +141,25 @@ class PocWorker:
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         """Stand in for the LM head and the sampler.
 
-        A finished nonce "samples" token 0, and its vector travels as that token's
-        logprobs, which the engine already copies to the API server without a wait.
+        A nonce "samples" its point, or token 0. Its vector or margins travel as that
+        token's logprobs, which the engine copies to the API server without a wait.
         """
-        vectors = self._project(
-            hidden_states[batch.logits_indices], self._nonces_of(batch)
-        )
+        if self._decode is not None:
+            tokens, values = self._decode.sample(
+                hidden_states, self._codebook, self._margins
+            )
+        else:
+            last = hidden_states[batch.logits_indices]
+            values = self._project(last, self._nonces_of(batch))
+            tokens = torch.zeros(len(last), dtype=torch.int64, device=last.device)
+        tokens = tokens.unsqueeze(-1)
         num_computed = batch.num_computed_tokens_np + batch.num_scheduled_tokens
         num_sampled = self._upload(num_computed >= batch.prefill_len_np, torch.int32)
         zeros = torch.zeros_like(num_sampled)
-        tokens = torch.zeros(
-            batch.num_reqs, 1, dtype=torch.int64, device=vectors.device
-        )
+        logprobs = None if values is None else LogprobsTensors(tokens, values, zeros)
         output = SamplerOutput(
             sampled_token_ids=tokens,
-            logprobs_tensors=LogprobsTensors(tokens, vectors, zeros),
+            logprobs_tensors=logprobs,
             num_nans=None,
             num_sampled=num_sampled,
             num_rejected=zeros,
@@ -127,8 +168,8 @@ class PocWorker:
 
     def _nonces_of(self, batch: "InputBatch") -> list[NonceParams]:
         assert self._nonces
-        if self._profiling:  # A dummy batch makes up its own request ids.
-            return [next(iter(self._nonces.values()))] * batch.num_reqs
+        if self._trial is not None:  # A dummy batch makes up its own request ids.
+            return [self._trial] * batch.num_reqs
         return [self._nonces[req_id] for req_id in batch.req_ids]
 
     def _upload(self, data: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
@@ -147,15 +188,18 @@ class PocWorker:
             batch.query_start_loc_np.tolist(),
             strict=False,  # The start rows are padded.
         ):
-            begin, end = position * width, (position + count) * width
-            size = nonce.seq_len * width
-            spans += input_spans(nonce.input_seeds, size, begin, end, row * width)
+            if position < nonce.seq_len:
+                begin, end = position * width, (position + count) * width
+                size = nonce.seq_len * width
+                spans += input_spans(nonce.input_seeds, size, begin, end, row * width)
         embeddings = torch.empty(
             (batch.num_tokens_after_padding, width),
             dtype=self._dtype,
             device=self._runner.device,
         )
         self._kernels.fill_normal(embeddings, spans)
+        if self._decode is not None:
+            self._decode.fill_inputs(embeddings, self._kernels)
         if batch.num_tokens < len(embeddings):
             embeddings[batch.num_tokens :] = 0
         return embeddings
@@ -168,6 +212,8 @@ class PocWorker:
         hashes = mix(batch.positions[: batch.num_tokens].long(), self._upload(seeds))
         ids = torch.zeros_like(batch.input_ids)
         ids[: batch.num_tokens] = hashes % self._runner.vocab_size
+        if self._decode is not None:
+            self._decode.fill_token_ids(ids, self._runner.vocab_size)
         return ids
 
     def _project(self, last: torch.Tensor, nonces: list[NonceParams]) -> torch.Tensor:

@@ -14,6 +14,10 @@ class Backend(Protocol):
 
     def fill_normal(self, out: torch.Tensor, spans: Sequence[Span]) -> None: ...
 
+    def fill_rows(
+        self, out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor
+    ) -> None: ...
+
     def reflect(self, out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None: ...
 
 
@@ -46,6 +50,25 @@ class Kernels:
                 raise ValueError(f"{span} does not fit {size} elements")
         if spans:
             self._backend.fill_normal(out, spans)
+
+    def fill_rows(
+        self, out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor
+    ) -> None:
+        """Write `normal(seed)` into each of `rows`, which must be rows of `out`.
+
+        Rows and seeds are on the device and are never read back, even to check them.
+        """
+        if out.ndim != 2 or not out.is_contiguous():
+            raise ValueError("fill_rows needs a contiguous matrix")
+        for given in (rows, seeds):
+            if (given.shape, given.dtype, given.device) != (
+                (rows.numel(),),
+                torch.int64,
+                out.device,
+            ):
+                raise ValueError("fill_rows needs an int64 seed per row, beside out")
+        if rows.numel():
+            self._backend.fill_rows(out, rows, seeds)
 
     def reflect(
         self, x: torch.Tensor, v: torch.Tensor, out: torch.Tensor | None = None

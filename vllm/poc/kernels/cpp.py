@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
-from vllm.poc.spans import Span
+from vllm.poc.spans import Span, row_spans
 
 _library = find_spec("vllm._poc_C")
 if _library is None or _library.origin is None:
@@ -17,6 +17,10 @@ torch.ops.load_library(_library.origin)
 
 def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
     torch.ops.poc.fill_normal(out, torch.tensor(spans, dtype=torch.int64))
+
+
+def fill_rows(out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor) -> None:
+    torch.ops.poc.fill_normal(out, row_spans(rows, seeds, out.shape[1]))
 
 
 def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:

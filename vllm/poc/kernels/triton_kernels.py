@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from vllm.poc.kernels.twins import SUM_WIDTH
-from vllm.poc.spans import Span
+from vllm.poc.spans import Span, row_spans
 
 # A fused multiply-add would skip one of the protocol's roundings.
 NORMAL_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
@@ -102,17 +102,22 @@ def reflect_kernel(
         tl.store(out + row + columns, reflected, columns < WIDTH)
 
 
+def _fill(out: torch.Tensor, table: torch.Tensor, longest: int) -> None:
+    programs = triton.cdiv(longest, 2 * PAIRS_PER_PROGRAM)
+    normal_kernel[(len(table) * programs,)](
+        out, table, programs, PAIRS_PER_PROGRAM, **NORMAL_OPTIONS
+    )
+
+
 def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
     # Pinned memory lets the copy queue up behind the last step without a wait.
     table = torch.tensor(spans, dtype=torch.int64, pin_memory=out.is_cuda)
-    programs = triton.cdiv(max(span.length for span in spans), 2 * PAIRS_PER_PROGRAM)
-    normal_kernel[(len(spans) * programs,)](
-        out,
-        table.to(out.device, non_blocking=True),
-        programs,
-        PAIRS_PER_PROGRAM,
-        **NORMAL_OPTIONS,
-    )
+    longest = max(span.length for span in spans)
+    _fill(out, table.to(out.device, non_blocking=True), longest)
+
+
+def fill_rows(out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor) -> None:
+    _fill(out, row_spans(rows, seeds, out.shape[1]), out.shape[1])
 
 
 def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:

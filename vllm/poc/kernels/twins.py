@@ -16,6 +16,10 @@ def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
         out.view(-1)[offset : offset + end - begin] = values[begin:end]
 
 
+def fill_rows(out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor) -> None:
+    out[rows] = normal(seeds, out.shape[1]).to(out.dtype)
+
+
 def _ordered_sum(x: torch.Tensor) -> torch.Tensor:
     """Sum the last axis in float32, in one order on every processor.
 

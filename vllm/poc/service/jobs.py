@@ -8,11 +8,27 @@ import numpy as np
 from yarl import URL
 
 from vllm.poc import artifacts
+from vllm.poc.service.audit import Claims, audit
+from vllm.poc.service.challenges import Challenge, DecodeChallenge
 from vllm.poc.service.errors import ComputeError
-from vllm.poc.service.manager import Challenge, NonceManager
+from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.schemas import GenerateRequest
 from vllm.poc.validation import StatTest, judge
 from vllm.utils import random_uuid
+
+
+def _received(body: GenerateRequest) -> np.ndarray | Claims | None:
+    if body.validation is None:
+        return None
+    by_nonce = {artifact["nonce"]: artifact for artifact in body.validation.artifacts}
+    if body.params.decodes:
+        points = ((n, by_nonce[n]["k_points_steps"]) for n in body.nonces)
+        num_steps = body.params.max_tokens + 1
+        return Claims.of(points, num_steps, body.stat_test.dist_threshold)
+    texts = (by_nonce[nonce].get("vector_b64") for nonce in body.nonces)
+    return artifacts.decode(
+        (text if isinstance(text, str) else "" for text in texts), body.params.k_dim
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,8 +38,8 @@ class Job:
     challenge: Challenge
     nonces: list[int]
     batch_size: int | None
-    received: np.ndarray | None
-    """The prover's vectors, in the order of `nonces`, if this is a validation."""
+    received: np.ndarray | Claims | None
+    """The prover's vectors or points, in the order of `nonces`, in a validation."""
     test: StatTest
     identifiers: dict[str, Any]
     url: URL | None
@@ -31,21 +47,11 @@ class Job:
 
     @classmethod
     def of(cls, body: GenerateRequest, url: URL | None) -> "Job":
-        received = None
-        if body.validation is not None:
-            by_nonce = {
-                a["nonce"]: a.get("vector_b64") for a in body.validation.artifacts
-            }
-            texts = (by_nonce[nonce] for nonce in body.nonces)
-            received = artifacts.decode(
-                (text if isinstance(text, str) else "" for text in texts),
-                body.params.k_dim,
-            )
         return cls(
             challenge=Challenge.of(body),
             nonces=body.nonces,
             batch_size=body.batch_size,
-            received=received,
+            received=_received(body),
             test=StatTest(**body.stat_test.model_dump()),
             identifiers=body.identifiers(),
             url=url,
@@ -54,29 +60,40 @@ class Job:
     async def run(
         self, manager: NonceManager, may_submit: asyncio.Event | None
     ) -> dict[str, Any]:
-        rows = {nonce: row for row, nonce in enumerate(self.nonces)}
-        vectors = np.full(
-            (len(rows), self.challenge.k_dim), np.nan, artifacts.VECTOR_DTYPE
-        )
+        async def compute(challenge: Challenge, nonces: list[int]) -> np.ndarray:
+            rows = {nonce: row for row, nonce in enumerate(nonces)}
+            results = np.full((len(rows), challenge.width), np.nan, np.float32)
 
-        def on_vector(nonce: int, vector: np.ndarray) -> None:
-            vectors[rows[nonce]] = vector
+            def on_result(nonce: int, result: np.ndarray) -> None:
+                results[rows[nonce]] = result
 
-        await manager.run(
-            self.challenge, self.nonces, on_vector, self.batch_size, may_submit
-        )
-        if not np.isfinite(vectors).any():
+            await manager.run(challenge, nonces, on_result, self.batch_size, may_submit)
+            return results
+
+        if isinstance(self.received, Claims):
+            assert isinstance(self.challenge, DecodeChallenge)
+            within = manager.decoding.recheck_within
+            return await audit(
+                self.challenge, self.received, self.test, compute, within
+            )
+        results = await compute(self.challenge, self.nonces)
+        if not np.isfinite(results).any():
             raise ComputeError("the model gave no finite vector for any of the nonces")
-        return await asyncio.to_thread(self._result, vectors)
+        if self.received is None:
+            return await asyncio.to_thread(self._generated, results)
+        vectors = results.astype(artifacts.VECTOR_DTYPE)
+        return vars(
+            await asyncio.to_thread(
+                judge, self.nonces, vectors, self.received, self.test
+            )
+        )
 
-    def _result(self, vectors: np.ndarray) -> dict[str, Any]:
-        if self.received is not None:
-            return vars(judge(self.nonces, vectors, self.received, self.test))
+    def _generated(self, results: np.ndarray) -> dict[str, Any]:
         published, excluded = [], []
-        finite = np.isfinite(vectors).all(-1)
-        for nonce, vector, is_finite in zip(self.nonces, vectors, finite, strict=True):
+        finite = np.isfinite(results).all(-1)
+        for nonce, row, is_finite in zip(self.nonces, results, finite, strict=True):
             if is_finite:
-                published.append(artifacts.encode(nonce, vector))
+                published.append(self.challenge.artifact(nonce, row))
             else:
                 excluded.append(nonce)
         result = {

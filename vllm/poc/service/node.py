@@ -44,6 +44,7 @@ class Node:
         self._urls = UrlPolicy(self._config.callback_allowed_hosts)
         self._manager = NonceManager(engine, metrics)
         self._weights = ServedWeights(engine)
+        self.decoding = self._manager.decoding
         self._transport = Transport(self._config, metrics)
         self._callbacks = JobCallbacks(self._config, self._transport, metrics)
         self._round: Round | None = None
@@ -85,7 +86,7 @@ class Node:
         return url
 
     def _check_params(self, params: Params) -> None:
-        requested = params.model_dump()
+        requested = {"model": params.model, **params.shape()}
         pinned = {"seq_len": self._config.seq_len, "k_dim": self._config.k_dim}
         fields = [] if params.model in self._model_names else ["model"]
         fields += [
@@ -99,6 +100,8 @@ class Node:
                 "deployed": {"model": self._model_names[0], **pinned},
             }
             raise PocError(HTTPStatus.CONFLICT, detail)
+        if params.decodes:
+            self.decoding.check(params)
         model = self._engine.model_config
         if params.seq_len >= model.max_model_len:
             raise PocError(

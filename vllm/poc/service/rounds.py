@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from vllm.logger import init_logger
-from vllm.poc import artifacts
 from vllm.poc.service.callbacks import RoundFeed
+from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.errors import ComputeError
-from vllm.poc.service.manager import Challenge, NonceManager
+from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.schemas import RoundRequest
 
 logger = init_logger(__name__)
@@ -28,9 +28,10 @@ class Round:
         self._feed = feed
         self._start = time.monotonic()
         self.num_mined = 0
+        self._challenge = Challenge.of(body)
         self.task = asyncio.create_task(
             manager.run(
-                Challenge.of(body), body.nonces(), self._on_vector, body.batch_size
+                self._challenge, body.nonces(), self._on_result, body.batch_size
             )
         )
         self.task.add_done_callback(self._on_end)
@@ -40,16 +41,16 @@ class Round:
         return (
             self._body.identifiers()
             | self._body.model_dump(include=_CONFIG_FIELDS)
-            | self._body.params.model_dump(include={"seq_len", "k_dim"})
+            | self._body.params.shape()
         )
 
     def stats(self) -> dict[str, Any]:
         rate = self.num_mined / max(time.monotonic() - self._start, 1e-9)
         return {"total_processed": self.num_mined, "nonces_per_second": rate}
 
-    def _on_vector(self, nonce: int, vector: np.ndarray) -> None:
+    def _on_result(self, nonce: int, result: np.ndarray) -> None:
         self.num_mined += 1
-        self._feed.add(artifacts.encode(nonce, vector))
+        self._feed.add(self._challenge.artifact(nonce, result))
 
     def _on_end(self, task: asyncio.Task[None]) -> None:
         self._feed.close()

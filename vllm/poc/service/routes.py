@@ -28,6 +28,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     names = [path.name for path in app.state.openai_serving_models.base_model_paths]
     node = app.state.poc = Node(engine, names, Metrics())
     try:
+        node.decoding.learn(await engine.collective_rpc("poc_survey"))
         yield
     finally:
         await node.close()

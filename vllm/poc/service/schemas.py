@@ -2,7 +2,7 @@
 
 from collections import Counter
 from http import HTTPStatus
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -15,12 +15,13 @@ from pydantic import (
 from pydantic_core import from_json
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035
 
-from vllm.config.poc import MAX_K_DIM, MAX_SEQ_LEN
+from vllm.config.poc import MAX_DECODE_STEPS, MAX_K_DIM, MAX_SEQ_LEN
 from vllm.poc.service.errors import PocError
 from vllm.poc.validation import StatTest
 
 MAX_BODY_BYTES = 32 << 20
 MAX_NONCES = 100_000
+MAX_POINTS = 2**23
 MAX_NONCE = 2**31 - 1  # The network stores nonces as int32.
 MAX_TEXT_LENGTH = 512
 MAX_URL_LENGTH = 2048
@@ -61,6 +62,25 @@ class Params(Body):
     model: Text
     seq_len: Annotated[int, Field(strict=True, ge=1, le=MAX_SEQ_LEN)]
     k_dim: Annotated[int, Field(strict=True, ge=1, le=MAX_K_DIM)] = 12
+    decode: StrictBool = False
+    scheme: Literal["prefill", "decode"] = "prefill"
+    max_tokens: Annotated[int, Field(strict=True, ge=0, le=MAX_DECODE_STEPS)] = 0
+
+    @property
+    def decodes(self) -> bool:
+        return self.decode or self.scheme == "decode"
+
+    @model_validator(mode="after")
+    def _decoding_has_steps(self) -> Self:
+        if self.decodes and not self.max_tokens:
+            raise ValueError("the decode scheme needs max_tokens of 1 or more")
+        return self
+
+    def shape(self) -> dict[str, Any]:
+        """The settings of its scheme, without the model."""
+        decoding = {"decode": True, "max_tokens": self.max_tokens}
+        sizes = {"seq_len": self.seq_len, "k_dim": self.k_dim}
+        return sizes | (decoding if self.decodes else {})
 
 
 class WorkRequest(Body):
@@ -103,6 +123,7 @@ class ReceivedArtifact(TypedDict):
     nonce: Int32
     # Any value: a malformed vector is the prover's mismatch, not the caller's error.
     vector_b64: NotRequired[Any]
+    k_points_steps: NotRequired[Any]
 
 
 class Validation(Body):
@@ -137,4 +158,18 @@ class GenerateRequest(WorkRequest):
         # We mine none, but a prover must not escape our vote by sending one.
         elif min(self.nonces) < 0:
             raise ValueError("nonces may be negative only in a validation")
+        return self
+
+    @model_validator(mode="after")
+    def _points_fit(self) -> Self:
+        if not self.params.decodes:
+            return self
+        if len(self.nonces) * (self.params.max_tokens + 1) > MAX_POINTS:
+            raise ValueError(f"nonces * (max_tokens + 1) exceeds {MAX_POINTS}")
+        for artifact in self.validation.artifacts if self.validation else ():
+            if artifact.get("k_points_steps") is None:
+                raise ValueError(
+                    f"the artifact of nonce {artifact['nonce']} has no k_points_steps, "
+                    "which the decode scheme needs"
+                )
         return self

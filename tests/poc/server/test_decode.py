@@ -1,0 +1,44 @@
+"""The decode scheme on both model runners."""
+
+import pytest
+
+from tests.support import checks
+from tests.support.oracle import Oracle
+from tests.support.receiver import wait_until
+
+SHAPE = {"seq_len": 5, "max_tokens": 4}
+
+
+@pytest.fixture(scope="module")
+def oracle(tiny_model):
+    return Oracle(tiny_model("qwen3"))
+
+
+def test_points_and_margins_are_the_oracles(either_runner, oracle):
+    checks.assert_decodes_like_the_oracle(either_runner, oracle, [3, 0], **SHAPE)
+
+
+def test_a_chain_survives_preemption(either_runner, oracle, served):
+    max_tokens = 100 if either_runner is served else 12
+    checks.assert_chain_survives_preemption(either_runner, oracle, max_tokens)
+
+
+def test_margins_are_collected_across_chunks(served, oracle):
+    shape = {"seq_len": 20, "max_tokens": 50}
+    checks.assert_decodes_like_the_oracle(served, oracle, [0, 1], **shape)
+
+
+def test_other_work_gets_in_during_a_round(served, oracle, receiver):
+    shape = {"seq_len": 3, "max_tokens": 9}
+    with served.mining(url=receiver.url, scheme="decode", batch_size=0, **shape):
+        wait_until(served.num_mined, 300)
+        assert served.status()["config"]["max_tokens"] == 9
+        # The same block shares the round's steps; the other two need their own.
+        checks.assert_decodes_like_the_oracle(served, oracle, [8, 9], **SHAPE)
+        checks.assert_decodes_like_the_oracle(
+            served, oracle, [8], block_hash="b", **SHAPE
+        )
+        checks.assert_matches_oracle(served, oracle, [1, 2])
+        assert served.greedy(checks.PROMPT, 6) == oracle.greedy(checks.PROMPT, 6)
+    wait_until(receiver.artifacts)
+    checks.assert_chains_are_the_oracles(oracle, receiver.artifacts()[:12], **shape)

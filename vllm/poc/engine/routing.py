@@ -1,0 +1,121 @@
+"""Find a model's MoE gates, and give them seeded logits in the decode scheme."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import torch
+from torch import nn
+
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
+from vllm.poc.chain import routing_table
+from vllm.utils import torch_utils
+
+_CONTEXT_KEY = "poc_routing"
+_TRANSFORMERS_BACKEND = "vllm.model_executor.models.transformers"
+
+
+class MissedGateError(RuntimeError):
+    pass
+
+
+def _takes_logits(runner: MoERunner) -> bool:
+    """False where Transformers' own block picks the experts from the hidden state."""
+    function = getattr(runner.router, "custom_routing_function", None)
+    module = getattr(getattr(function, "func", function), "__module__", "")
+    return not module.startswith(_TRANSFORMERS_BACKEND)
+
+
+@dataclass
+class _Step:
+    gates: "Gates"
+    hashes: torch.Tensor
+    """`[tokens, gates]`; modulo a gate's width, its first expert."""
+    called: list[int] = field(default_factory=list)
+
+
+def _seeded(logits: torch.Tensor, gate: int) -> torch.Tensor:
+    step: _Step | None = get_forward_context().additional_kwargs.get(_CONTEXT_KEY)
+    if step is None:
+        return logits
+    step.called.append(gate)
+    return step.gates.logits(gate, step.hashes[:, gate], logits)
+
+
+def _op(logits: torch.Tensor, gate: int) -> torch.Tensor:
+    return _seeded(logits, gate).clone(memory_format=torch.contiguous_format)
+
+
+# Opaque, so that one compiled graph serves both schemes.
+torch_utils.direct_register_custom_op(
+    "poc_route", _op, fake_impl=lambda logits, gate: logits.new_empty(logits.shape)
+)
+
+
+def _route(gate: int, logits: torch.Tensor) -> torch.Tensor:
+    if torch.compiler.is_compiling():
+        return torch.ops.vllm.poc_route(logits, gate)
+    return _seeded(logits, gate)
+
+
+class Gates:
+    """This rank's gates in order, without those that route by token id."""
+
+    def __init__(self, layers: Iterable[nn.Module], device: torch.device) -> None:
+        self._runners: list[MoERunner] = []
+        self.obstacle = ""
+        """Why some experts here cannot be given seeded routing."""
+        for layer in layers:
+            for name, module in layer.named_modules():
+                if isinstance(module, MoERunner):
+                    if not _takes_logits(module):
+                        self.obstacle = f"{name} is routed outside vLLM's MoE layer"
+                    elif not module.moe_config.has_hash_routing:
+                        self._runners.append(module)
+                elif name.rpartition(".")[2] == "experts" and not any(
+                    isinstance(inner, MoERunner) for inner in module.modules()
+                ):
+                    self.obstacle = f"the gate of {type(module).__name__} is not found"
+
+        @cache
+        def table(width: int, top_k: int, dtype: torch.dtype) -> torch.Tensor:
+            exact = routing_table(width, top_k)
+            return torch_utils.async_tensor_h2d(exact, device).to(dtype)
+
+        self._table = table
+
+    def __len__(self) -> int:
+        return len(self._runners)
+
+    def logits(
+        self, gate: int, hashes: torch.Tensor, own: torch.Tensor
+    ) -> torch.Tensor:
+        runner = self._runners[gate]
+        if runner.moe_config.is_sequence_parallel:
+            hashes = sequence_parallel_chunk_impl(hashes.unsqueeze(-1)).squeeze(-1)
+        if len(hashes) != len(own):
+            raise MissedGateError(f"{runner.layer_name} does not get a row per token")
+        # A shared expert's gate may be fused on, as further columns.
+        fused = runner.gate if runner._fse_fuse_gate else None
+        width = own.shape[-1] if fused is None else len(fused.weight)
+        table = self._table(width, runner.moe_config.experts_per_token, own.dtype)
+        seeded = table[hashes % width]
+        return seeded if fused is None else torch.cat([seeded, own[:, width:]], -1)
+
+    @contextmanager
+    def applied(self, hashes: torch.Tensor | None) -> Iterator[None]:
+        """Hook the gates for one PoC step. Without `hashes` they keep their logits."""
+        step = None if hashes is None else _Step(self, hashes)
+        get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
+        for gate, runner in enumerate(self._runners):
+            vars(runner)["poc_route"] = partial(_route, gate)
+        try:
+            yield
+        finally:
+            for runner in self._runners:
+                del vars(runner)["poc_route"]
+        if step is not None and sorted(step.called) != [*range(len(self))]:
+            raise MissedGateError("the model does not call each of its gates once")

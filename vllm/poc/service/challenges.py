@@ -1,0 +1,144 @@
+"""What each scheme asks of the engine for a nonce, and what it makes of the answer."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from vllm.poc import artifacts, seeds
+from vllm.poc.chain import NUM_POINTS
+from vllm.poc.service.schemas import WorkRequest
+from vllm.sampling_params import SamplingParams
+from vllm.v1.engine import EngineCoreRequest
+from vllm.v1.nonce import ChainParams, NonceParams
+
+PLACEHOLDER_TOKEN = 0
+
+
+def _request(
+    request_id: str, nonce: NonceParams, known_points: bytes = b""
+) -> EngineCoreRequest:
+    prompt = [PLACEHOLDER_TOKEN] * nonce.seq_len + list(known_points)
+    return EngineCoreRequest(
+        request_id=request_id,
+        prompt_token_ids=prompt,
+        mm_features=None,
+        # Asking for logprobs opens the channel that vectors and margins return by.
+        sampling_params=SamplingParams(
+            max_tokens=nonce.num_positions - len(prompt) + 1,
+            temperature=0,
+            logprobs=0,
+            skip_reading_prefix_cache=True,
+        ),
+        pooling_params=None,
+        arrival_time=time.time(),
+        lora_request=None,
+        cache_salt=None,
+        data_parallel_rank=None,
+        poc=nonce,
+    )
+
+
+@dataclass(frozen=True)
+class Challenge:
+    """The prefill scheme: everything but the nonce that decides a vector."""
+
+    block_hash: str
+    public_key: str
+    seq_len: int
+    k_dim: int
+    stronger_rng: bool = False
+
+    @staticmethod
+    def of(body: WorkRequest) -> "Challenge":
+        params = body.params
+        common = body.block_hash, body.public_key, params.seq_len, params.k_dim
+        if params.decodes:
+            return DecodeChallenge(*common, max_tokens=params.max_tokens)
+        return Challenge(*common, body.poc_stronger_rng)
+
+    @property
+    def prompt_len(self) -> int:
+        return self.seq_len
+
+    @property
+    def num_decode_steps(self) -> int:
+        return 0
+
+    @property
+    def width(self) -> int:
+        """The length of a result."""
+        return self.k_dim
+
+    def request(
+        self, request_id: str, nonce: int, stage_gates: Sequence[int] = ()
+    ) -> EngineCoreRequest:
+        identity = self.block_hash, self.public_key, nonce
+        params = NonceParams(
+            block_hash=self.block_hash,
+            seq_len=self.seq_len,
+            input_seeds=seeds.input_seeds(*identity, self.stronger_rng),
+            token_seed=seeds.token_seed(*identity),
+            pick_seed=seeds.pick_seed(*identity, self.k_dim),
+            rotation_seeds=seeds.rotation_seeds(*identity, self.k_dim),
+        )
+        return _request(request_id, params)
+
+    def result(self, tokens: list[int], logprobs: np.ndarray) -> np.ndarray:
+        """Not finite if the model's state was not."""
+        return logprobs
+
+    def artifact(self, nonce: int, result: np.ndarray) -> artifacts.Artifact:
+        return artifacts.encode(nonce, result)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DecodeChallenge(Challenge):
+    """The decode scheme. A result is a nonce's points or, given `claims`, margins."""
+
+    max_tokens: int
+    claims: Mapping[int, bytes] = field(default_factory=dict)
+    """A prover's points by nonce, which are fed in place of our own."""
+    one_pass: bool = False
+    """Put the claimed points in the prompt, as they are known in advance."""
+
+    @property
+    def prompt_len(self) -> int:
+        return self.seq_len + self.max_tokens - self.num_decode_steps
+
+    @property
+    def num_decode_steps(self) -> int:
+        return 0 if self.one_pass else self.max_tokens
+
+    @property
+    def width(self) -> int:
+        return self.max_tokens + 1
+
+    def request(
+        self, request_id: str, nonce: int, stage_gates: Sequence[int] = ()
+    ) -> EngineCoreRequest:
+        identity = self.block_hash, self.public_key, nonce
+        claimed = self.claims[nonce] if self.claims else b""
+        routes = seeds.route_seeds(self.block_hash, nonce, sum(stage_gates))
+        by_stage = np.split(np.array(routes, np.uint32), np.cumsum(stage_gates)[:-1])
+        params = NonceParams(
+            block_hash=self.block_hash,
+            seq_len=self.seq_len,
+            input_seeds=seeds.input_seeds(*identity, stronger_rng=False),
+            token_seed=seeds.token_seed(*identity),
+            pick_seed=seeds.first_point_seed(*identity),
+            rotation_seeds=[],
+            chain=ChainParams(
+                self.max_tokens, [part.tobytes() for part in by_stage], claimed
+            ),
+        )
+        return _request(request_id, params, claimed[:-1] if self.one_pass else b"")
+
+    def result(self, tokens: list[int], logprobs: np.ndarray) -> np.ndarray:
+        if self.claims:
+            return logprobs[: self.width]
+        return np.where(np.array(tokens) < NUM_POINTS, tokens, np.nan)
+
+    def artifact(self, nonce: int, result: np.ndarray) -> artifacts.Artifact:
+        return artifacts.encode_points(nonce, result)

@@ -1,0 +1,72 @@
+"""Whether, and how, this server can run the decode scheme."""
+
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from vllm.config.poc import PocConfig
+from vllm.logger import init_logger
+from vllm.poc.chain import SPHERE_DIM
+from vllm.poc.service.errors import PocError
+from vllm.poc.service.schemas import Params
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = init_logger(__name__)
+
+# docs/performance.md has the differences that these must exceed.
+_RECHECK_FLOAT32, _RECHECK_OTHER = 0.001, 0.02
+
+
+class Decoding:
+    def __init__(self, config: "VllmConfig") -> None:
+        self._config = config
+        self._obstacle = "the workers have not been asked for their gates"
+        self.stage_gates: list[int] = []
+        """The number of seeded MoE gates in each pipeline stage."""
+
+    def learn(self, surveys: list[dict[str, Any]]) -> None:
+        """Take in each rank's `PocWorker.survey`."""
+        by_stage = {survey["stage"]: survey["num_gates"] for survey in surveys}
+        self.stage_gates = [count for _, count in sorted(by_stage.items())]
+        model = self._config.model_config
+        obstacles = [survey["obstacle"] for survey in surveys]
+        if model.get_hidden_size() < SPHERE_DIM:
+            obstacles.append(f"the hidden size is below {SPHERE_DIM}")
+        if model.is_moe and not any(self.stage_gates):
+            obstacles.append("the model has experts, but no gate is found")
+        if self._config.cache_config.kv_sharing_fast_prefill:
+            obstacles.append("--kv-sharing-fast-prefill skips positions that it scores")
+        self._obstacle = next(filter(None, obstacles), "")
+        if self._obstacle:
+            logger.warning("PoC's decode scheme is refused: %s", self._obstacle)
+
+    def check(self, params: Params) -> None:
+        if self._obstacle:
+            raise PocError(
+                HTTPStatus.BAD_REQUEST,
+                f"params: this server cannot run the decode scheme: {self._obstacle}",
+            )
+        limit = self._config.model_config.max_model_len
+        if params.seq_len + params.max_tokens >= limit:
+            raise PocError(
+                HTTPStatus.BAD_REQUEST,
+                f"params: seq_len + max_tokens must be below max_model_len, {limit}",
+            )
+
+    @property
+    def recheck_within(self) -> float | None:
+        """How near the threshold a one-pass margin is doubtful. None if stepwise."""
+        config, model = PocConfig.of(self._config), self._config.model_config
+        if config.decode_validation == "stepwise":
+            return None
+        if config.decode_recheck is not None:
+            return config.decode_recheck
+        exact = (
+            model.dtype == torch.float32
+            and model.quantization is None
+            and self._config.cache_config.cache_dtype == "auto"
+        )
+        return _RECHECK_FLOAT32 if exact else _RECHECK_OTHER
