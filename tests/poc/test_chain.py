@@ -86,6 +86,5 @@ def test_our_seed_chain_predicts_points_from_real_gpus():
         hit_rate(recording, Salt.INPUT),
         hit_rate(recording, lag=1),
     )
-    print(rates)
     assert rates[0] > 0.17
     assert max(rates[1:]) < 0.12

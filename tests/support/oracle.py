@@ -154,10 +154,8 @@ class Oracle:
                 embeds = torch.from_numpy(normal(seeded(0x0D), embeds.shape[-1]))
                 embeds, pick_seed = embeds.view(1, 1, -1), seeded(0x91)
             with self._reflecting(block_hash), self._routing(block_hash, nonce, step):
-                output = self.decoder(
-                    inputs_embeds=embeds, past_key_values=cache, use_cache=True
-                )
-            cache = output.past_key_values
+                output = self.decoder(inputs_embeds=embeds, cache=cache, use_cache=True)
+            cache = output.cache
             q = picked(output.last_hidden_state[0, -1], pick_seed, 256)
             scores = CODEBOOK @ (q / (q.norm() + 1e-8)).numpy()
             points.append(claimed[step] if claimed else int(scores.argmax()))
