@@ -1,0 +1,69 @@
+import numpy as np
+import pytest
+
+from tests.poc.cli.conftest import encoded
+from vllm.poc import artifacts, seeds
+
+
+@pytest.fixture
+def honest(node):
+    return node.generate(range(100))
+
+
+def forged(found, nonces):
+    vectors = artifacts.decode([artifact["vector_b64"] for artifact in found], 12)
+    return encoded(vectors + np.isin(range(len(found)), nonces)[:, None] / 12**0.5)
+
+
+def test_jobs_add_up_to_the_verdict_that_the_server_gives(poc, node, honest, save):
+    claimed = forged(honest, [3, 40, 99])
+    claimed[7]["vector_b64"] = "not base64"
+    node.engine.non_finite.add(seeds.pick_seed("block", "key", 50, 12))
+    path = save("file", claimed, model="model")
+    run = poc("validate", path, "--json", on=node)
+    expected = node.validate(claimed)
+    del expected["status"], expected["request_id"]
+    assert expected.items() <= run.json.items()
+    assert (run.code, run.json["excluded_nonces"]) == (2, [50])
+    one = pytest.approx(1, abs=0.01)
+    assert run.json["mismatch_distances"] == {"3": one, "7": None, "40": one, "99": one}
+    run = poc("validate", path, "--p-mismatch=0.1", on=node)
+    assert (run.code, "7 (malformed)" in run.out) == (0, True)
+    run = poc("validate", path, "--dist-threshold=1.1", "--json", on=node)
+    assert run.json["mismatch_nonces"] == [7]
+
+
+def test_a_sample_depends_on_its_seed_alone(poc, node, honest, save):
+    claimed = forged(honest, range(100))
+
+    def sample(found, *flags):
+        path = save("file", found, model="model")
+        return poc("validate", path, *flags, "--json", on=node).json["mismatch_nonces"]
+
+    first = sample(claimed, "--sample=20")
+    assert len(first) == 20
+    assert sample(claimed[::-1], "--sample=20") == first
+    assert sample(claimed, "--sample=20", "--seed=1") != first
+    assert len(sample(claimed, "--sample=1000")) == 100
+
+
+def test_flags_supply_what_a_saved_reply_lacks(poc, node, honest, save):
+    path = save("reply", honest, block_hash=None, public_key=None, seq_len=None)
+    run = poc("validate", path, "--block-hash=block", on=node)
+    run.assert_error("give --public-key, --seq-len")
+    flags = ["--block-hash=block", "--public-key=key", "--seq-len=24", "--model=alias"]
+    assert poc("validate", path, *flags, "--url", f"{node.url}/v1/").code == 0
+
+
+def test_a_file_for_another_deployment_gets_no_verdict(poc, serve, honest, save):
+    pinned = serve(seq_len=1024)
+    run = poc("validate", save("file", honest, model="theirs"), on=pinned)
+    run.assert_error("model 'model', not 'theirs'", "seq_len 1024, not 24")
+
+
+def test_a_servers_failure_is_never_fraud(poc, node, honest, save, faulty):
+    path = save("file", honest, model="model")
+    proxy = faulty(node, lambda path, body, reply: reply.clear())
+    poc("validate", path, on=proxy).assert_error("without 'n_mismatch'")
+    node.engine.aborting = True
+    poc("validate", path, on=node).assert_error("503", "did not compute")

@@ -1,0 +1,228 @@
+"""The command line.
+
+vLLM's own parser would log repeated flags to stdout and hide most of the help.
+"""
+
+import os
+import re
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from vllm.poc.cli import values
+from vllm.poc.cli.recording import DEFAULT_K_DIM
+from vllm.poc.cli.report import CommandError
+from vllm.poc.validation import StatTest
+
+_NETWORK_SEQ_LEN = 1024
+_NETWORK_DECODE_LEN = 256
+_EXIT_CODES = "Exit status: 0 for a pass, 2 for fraud, 1 for any error."
+
+
+def _server(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("server").add_argument
+    add(
+        "--url",
+        type=values.server_url,
+        default="http://localhost:8000",
+        help="default: %(default)s",
+    )
+    add(
+        "--api-key",
+        type=values.api_key,
+        default=os.environ.get("VLLM_API_KEY"),
+        metavar="KEY",
+        help="default: $VLLM_API_KEY",
+    )
+
+
+def _challenge(parser: ArgumentParser, from_file: bool) -> None:
+    def default(text: object) -> str | None:
+        return None if from_file else f"default: {text}"
+
+    about = "Supplies what a file leaves out, and picks among its records."
+    group = parser.add_argument_group("challenge", about if from_file else None)
+    add = group.add_argument
+    add("--model", help=default("the server's") or "replaces the name in a file")
+    for name in "--block-hash", "--public-key":
+        text = None if from_file else f"vllm-poc{name[1:]}"
+        add(name, default=text, metavar="TEXT", help=default(text))
+    lengths = f"{_NETWORK_SEQ_LEN}, or {_NETWORK_DECODE_LEN} with --decode"
+    add("--seq-len", type=values.count, metavar="L", help=default(lengths))
+    add("--k-dim", type=values.count, metavar="K", help=default(DEFAULT_K_DIM))
+    add(
+        "--stronger-rng",
+        dest="poc_stronger_rng",
+        action="store_const",
+        const=True,
+        help="the request's poc_stronger_rng",
+    )
+    if not from_file:
+        add("--decode", action="store_true", help="use the decode scheme")
+    steps = "" if from_file else f"; default: {_NETWORK_DECODE_LEN}"
+    add("--max-tokens", type=values.count, metavar="T", help=f"decode steps{steps}")
+
+
+def _stat_test(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("binomial test").add_argument
+    for name, kind, metavar, text in [
+        ("dist_threshold", values.distance, "T", "a nonce beyond this mismatches"),
+        ("p_mismatch", values.probability, "P", "how often honest nonces may"),
+        ("fraud_threshold", values.probability, "F", "a p-value below this is fraud"),
+    ]:
+        text += f"; default: {getattr(StatTest, name)}"
+        add("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
+
+
+def _mine(parser: ArgumentParser) -> None:
+    """Run a round and save its artifacts. Ctrl-C ends it, and they are kept."""
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+    add("--count", type=values.count, metavar="N", help="stop at this many nonces")
+    add("--duration", type=values.seconds, metavar="S", help="or after S seconds")
+    add("--node-id", type=values.index, default=0, metavar="I", help="the first nonce")
+    add("--node-count", type=values.count, default=1, metavar="N", help="their stride")
+    add("--batch-size", type=values.index, metavar="N", help="nonces in flight")
+    noted = "only noted in the file; default: %(default)s"
+    add("--block-height", type=values.index, default=0, metavar="H", help=noted)
+    add(
+        "--dist-threshold",
+        type=values.distance,
+        default=StatTest.dist_threshold,
+        metavar="T",
+        help=noted,
+    )
+    add = parser.add_argument_group("callbacks").add_argument
+    add(
+        "--listen",
+        type=values.address,
+        metavar="HOST[:PORT]",
+        help="where to receive them; default: a free port of 127.0.0.1",
+    )
+    add(
+        "--callback-url",
+        type=values.http_url,
+        metavar="URL",
+        help="that address as the server reaches it, if it differs",
+    )
+    add(
+        "--no-round",
+        action="store_true",
+        help="mine with /generate jobs, which need no callbacks and also run on "
+        "perturbed weights",
+    )
+    _server(parser)
+    _challenge(parser, from_file=False)
+
+
+def _validate(parser: ArgumentParser) -> None:
+    """Check a file of artifacts against a server."""
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE")
+    add("--sample", type=values.count, metavar="N", help="check N nonces, not all")
+    add("--seed", type=int, default=0, help="picks the sample; default: %(default)s")
+    _server(parser)
+    _stat_test(parser)
+    _challenge(parser, from_file=True)
+
+
+def _compare(parser: ArgumentParser) -> None:
+    """Compare two files of artifacts, with no server."""
+    add = parser.add_argument
+    add("a", type=Path, metavar="A", help="the validator's file")
+    add("b", type=Path, metavar="B", help="the prover's file")
+    add("--plot", type=Path, metavar="IMAGE", help="save a histogram of the distances")
+    _stat_test(parser)
+    _challenge(parser, from_file=True)
+
+
+def _calibrate(parser: ArgumentParser) -> None:
+    """Recommend a threshold and a sample size from honest and cheating pairs."""
+    add = parser.add_argument
+    for kind in "honest", "cheating":
+        add(
+            f"--{kind}",
+            type=Path,
+            nargs="+",
+            action="append",
+            required=True,
+            metavar=("A", "B"),
+            help=f"a validator's file and that of a prover who is {kind}, or for the "
+            "decode scheme one report of `validate --json`; repeat it for more",
+        )
+    add("--plot", type=Path, metavar="IMAGE", help="save a plot of the distributions")
+    add("--p-mismatch", type=values.probability, metavar="P", help="keep it fixed")
+    for name, what in [
+        ("--fraud-threshold", "false accusations"),
+        ("--max-missed-fraud", "missed fraud"),
+    ]:
+        text = f"the highest rate of {what} to accept; default: %(default)s"
+        add(name, type=values.risk, default=0.01, metavar="R", help=text)
+    _challenge(parser, from_file=True)
+
+
+def _selftest(parser: ArgumentParser) -> None:
+    """Check a server before staking on it, and measure its rate."""
+    add = parser.add_argument
+    add(
+        "--count",
+        type=values.number(int, 2, 4096, "a whole number from 2 to 4096"),
+        default=16,
+        metavar="N",
+        help="nonces in each check; default: %(default)s",
+    )
+    add(
+        "--batch-sizes",
+        type=values.number(int, 0, 4096, "a whole number from 0 to 4096"),
+        nargs="*",
+        default=[1, 4, 16, 0],
+        metavar="N",
+        help="the nonces in flight at which to measure the rate, with 0 for as many "
+        "as the engine can use; default: 1 4 16 0",
+    )
+    add(
+        "--duration",
+        type=values.seconds,
+        default=10,
+        metavar="S",
+        help="roughly the seconds for each rate; default: %(default)s",
+    )
+    _server(parser)
+    _stat_test(parser)
+    _challenge(parser, from_file=False)
+
+
+def _resolve_scheme(args: Namespace) -> None:
+    if args.decode:
+        args.seq_len = args.seq_len or _NETWORK_DECODE_LEN
+        args.max_tokens = args.max_tokens or _NETWORK_DECODE_LEN
+        args.poc_stronger_rng = None  # The decode scheme ignores it.
+    elif args.max_tokens is not None:
+        raise CommandError("--max-tokens needs --decode")
+    else:
+        args.seq_len = args.seq_len or _NETWORK_SEQ_LEN
+        args.k_dim = args.k_dim or DEFAULT_K_DIM
+
+
+def parse(argv: list[str]) -> Namespace:
+    parser = ArgumentParser(
+        "vllm poc", description="Proof of Compute from the shell.", epilog=_EXIT_CODES
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    for add_arguments in _mine, _validate, _compare, _calibrate, _selftest:
+        about = add_arguments.__doc__
+        command = commands.add_parser(
+            add_arguments.__name__.lstrip("_"),
+            help=about,
+            description=about,
+            epilog=_EXIT_CODES,
+            allow_abbrev=False,  # Or a new flag could break someone's script.
+        )
+        command.add_argument("--json", action="store_true", help="print JSON")
+        add_arguments(command)
+    # As everywhere in vLLM, a flag may be spelled with underscores.
+    args = parser.parse_args(
+        [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), arg) for arg in argv]
+    )
+    if "decode" in args:
+        _resolve_scheme(args)
+    return args

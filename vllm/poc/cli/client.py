@@ -1,0 +1,204 @@
+"""A server's PoC routes, with every failure as one line."""
+
+import json
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import replace
+from http import HTTPStatus
+from itertools import islice
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+from yarl import URL
+
+from vllm.poc.cli.recording import (
+    DEFAULT_K_DIM,
+    Answers,
+    Challenge,
+    answers_of,
+    as_artifact,
+)
+from vllm.poc.cli.report import CommandError
+from vllm.poc.validation import StatTest
+
+POW = "/api/v1/pow"
+CONTROL_SECONDS = 20
+WORK_SECONDS = 3600
+MAX_JOB_NONCES = 4096
+CLEAR_GAIN = 1.3
+"""A ratio of two rates that is more than noise."""
+_FIRST_JOB_NONCES = 8
+_SHORT_JOB_SECONDS = 2
+
+Reply = dict[str, Any]
+
+
+class Refused(CommandError):
+    """The server answered, and not with 200."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def _cause(path: str, status: int, text: str) -> str:
+    if status == HTTPStatus.UNAUTHORIZED:
+        return "it needs the right --api-key"
+    if status == HTTPStatus.NOT_FOUND and path.startswith(POW):
+        return "it has no PoC routes; start it with --enable-poc"
+    try:
+        reply = json.loads(text)
+        detail = reply.get("detail") or reply["error"]
+        if isinstance(detail, str):
+            return detail[:500]
+        if detail.get("error") != "params mismatch":
+            return detail["message"][:500]
+        cause = "; ".join(
+            f"it serves {name} {detail['deployed'][name]!r}, not "
+            f"{detail['requested'][name]!r}"
+            for name in detail["fields"]
+        )
+        hint = " (--model sets the name)" if "model" in detail["fields"] else ""
+        return cause + hint
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return text[:500]
+
+
+def work(challenge: Challenge, batch_size: int | None) -> dict[str, Any]:
+    """What the bodies of rounds and jobs have in common."""
+    params = {
+        "model": challenge.model,
+        "seq_len": challenge.seq_len,
+        "k_dim": challenge.k_dim or DEFAULT_K_DIM,
+    }
+    if challenge.decode:
+        params |= {"decode": True, "max_tokens": challenge.max_tokens}
+        batch_size = batch_size or 0  # As on the network: decoding needs wide batches.
+    return {
+        "block_hash": challenge.block_hash,
+        "block_height": 0,
+        "public_key": challenge.public_key,
+        "node_id": 0,
+        "node_count": 1,
+        "params": params,
+        "batch_size": batch_size,
+        "poc_stronger_rng": bool(challenge.poc_stronger_rng),
+    }
+
+
+class Client:
+    def __init__(self, url: URL, session: aiohttp.ClientSession) -> None:
+        self._url = url
+        self._session = session
+        self.name = str(url.with_user(None)).rstrip("/")
+
+    async def text(self, path: str, body: Any = None, seconds: float = 0) -> str:
+        """GET, or POST if there is a body."""
+        seconds = seconds or CONTROL_SECONDS
+        try:
+            async with self._session.request(
+                "GET" if body is None else "POST",
+                self._url / path.lstrip("/"),
+                json=body,
+                timeout=aiohttp.ClientTimeout(seconds, connect=CONTROL_SECONDS),
+                allow_redirects=False,
+            ) as reply:
+                status, text = reply.status, await reply.text(errors="replace")
+        except TimeoutError:
+            raise CommandError(f"{self.name} did not answer {path} in time") from None
+        except (aiohttp.ClientError, ValueError) as error:
+            raise CommandError(f"no answer from {self.name}: {error}") from None
+        if status != HTTPStatus.OK:
+            cause = _cause(path, status, text)
+            raise Refused(f"{self.name} answered {status} to {path}: {cause}", status)
+        return text
+
+    async def call(
+        self, path: str, body: Any = None, *, needs: str, seconds: float = 0
+    ) -> Reply:
+        """The reply, which must be an object with the key `needs`."""
+        text = await self.text(path, body, seconds)
+        try:
+            reply = json.loads(text)
+        except ValueError:
+            reply = None
+        if not isinstance(reply, dict) or needs not in reply:
+            raise CommandError(
+                f"{self.name} answered {path} without {needs!r}: {text[:200]}"
+            )
+        return reply
+
+    async def status(self) -> Reply:
+        return await self.call(f"{POW}/status", needs="status")
+
+    async def version(self) -> str:
+        reply = await self.call(f"{POW}/versions", needs="vllm_version")
+        return reply["vllm_version"]
+
+    async def metric(self, name: str) -> float:
+        """0 if the server does not show it."""
+        try:
+            families = text_string_to_metric_families(await self.text("/metrics"))
+            return sum(s.value for f in families for s in f.samples if s.name == name)
+        except (Refused, ValueError):
+            return 0
+
+    async def with_model(self, challenge: Challenge) -> Challenge:
+        if challenge.model is not None:
+            return challenge
+        models = await self.call("/v1/models", needs="data")
+        if not models["data"]:
+            raise CommandError(f"{self.name} lists no model; name it with --model")
+        return replace(challenge, model=models["data"][0]["id"])
+
+    async def _job(self, body: dict[str, Any], needs: str) -> Reply:
+        # A waited-for job ends with its connection, so none outlives the command.
+        body = body | {"wait": True}
+        path = f"{POW}/generate"
+        return await self.call(path, body, needs=needs, seconds=WORK_SECONDS)
+
+    async def generate(
+        self, challenge: Challenge, nonces: Sequence[int], batch_size: int | None = None
+    ) -> tuple[Answers, Reply]:
+        body = work(challenge, batch_size) | {"nonces": list(nonces)}
+        reply = await self._job(body, "artifacts")
+        return answers_of(reply["artifacts"], challenge.decode), reply
+
+    async def validate(
+        self,
+        challenge: Challenge,
+        answers: Answers,
+        test: StatTest,
+        batch_size: int | None = None,
+    ) -> Reply:
+        artifacts = [as_artifact(*item, challenge.decode) for item in answers.items()]
+        body = work(challenge, batch_size) | {
+            "nonces": list(answers),
+            "validation": {"artifacts": artifacts},
+            "stat_test": vars(test),
+        }
+        return await self._job(body, "n_mismatch")
+
+
+@asynccontextmanager
+async def connect(url: URL, api_key: str | None) -> AsyncIterator[Client]:
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+        # A kept connection can close under a POST, which is not retried.
+        connector=aiohttp.TCPConnector(force_close=True),
+    ) as session:
+        yield Client(url, session)
+
+
+def in_jobs(nonces: Sequence[int]) -> Iterator[list[int]]:
+    """Jobs short enough to show progress, growing while that makes them faster."""
+    remaining, size, best_rate = iter(nonces), _FIRST_JOB_NONCES, 0.0
+    while job := list(islice(remaining, size)):
+        start = time.perf_counter()
+        yield job
+        seconds = time.perf_counter() - start
+        if seconds < _SHORT_JOB_SECONDS or size / seconds > CLEAR_GAIN * best_rate:
+            best_rate = max(best_rate, size / max(seconds, 1e-6))
+            size = min(2 * size, MAX_JOB_NONCES)

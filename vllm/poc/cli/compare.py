@@ -1,0 +1,92 @@
+"""`vllm poc compare`. The first file plays the validator."""
+
+from argparse import Namespace
+from typing import Any
+
+import numpy as np
+
+from vllm.poc.cli import plots, verdicts
+from vllm.poc.cli.pairs import Pair
+from vllm.poc.cli.recording import Challenge
+from vllm.poc.cli.report import CommandError, Exit, Report, tell
+from vllm.poc.validation import StatTest, judge
+
+NO_MARGINS = (
+    "decode files hold no margins, and after one differing point even honest chains "
+    "have nothing in common"
+)
+
+
+def _vectors(args: Namespace, pair: Pair, test: StatTest) -> Report:
+    figures = verdicts.summary(pair.distances)
+    verdict = vars(judge(pair.nonces, *pair.vectors, test))
+    if args.plot:
+        series = plots.Series(f"{args.b.name} against {args.a.name}", pair.distances)
+        plots.histogram(args.plot, [series], test.dist_threshold, plots.DISTANCE)
+    rows = [("L2 distance", verdicts.summary_text(figures))]
+    if n_malformed := int(np.isinf(pair.distances).sum()):
+        rows.append(("malformed", f"{n_malformed:,} vectors of {args.b}"))
+    rows += verdicts.verdict_rows(verdict, test, verdict["mismatch_nonces"])
+    fields = {"distances": figures, "n_malformed": n_malformed, **verdict}
+    return Report(fields, rows, verdicts.exit_of(verdict))
+
+
+def _first_difference(a: str, b: str) -> int:
+    steps = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(steps, min(len(a), len(b)))
+
+
+def _chains(args: Namespace, pair: Pair, test: StatTest) -> Report:
+    """Equal chains have no margin, so the unequal ones bound the mismatches."""
+    if args.plot:
+        raise CommandError(f"there are no distances to plot: {NO_MARGINS}")
+    ours, theirs = pair.reference.answers, pair.claimed.answers
+    steps = [
+        _first_difference(ours[nonce], theirs[nonce])
+        for nonce in pair.nonces
+        if ours[nonce] != theirs[nonce] or not pair.claimed.is_whole_chain(nonce)
+    ]
+    n_total = len(pair.nonces)
+    lowest_p_value = verdicts.p_value(len(steps), n_total, test)
+    passes = lowest_p_value >= test.fraud_threshold
+    fields: dict[str, Any] = {
+        "n_total": n_total,
+        "n_diverged": len(steps),
+        "first_differing_step": verdicts.summary(np.array(steps, float)),
+        "p_value_at_least": lowest_p_value,
+        "fraud_detected": False if passes else None,
+    }
+    rows = [("n_total", f"{n_total:,}"), ("n_diverged", f"{len(steps):,}")]
+    if steps:
+        figures = verdicts.summary_text(fields["first_differing_step"])
+        rows.append(("first differing step", figures))
+    if not passes:
+        tell("error", f"no verdict: {NO_MARGINS}; `vllm poc validate` gives one")
+        return Report(fields, rows, Exit.ERROR)
+    rows += [
+        ("p_value", f"{lowest_p_value:.3g} or more"),
+        ("fraud_detected", "false, even if every diverged chain mismatches"),
+    ]
+    return Report(fields, rows)
+
+
+def run(args: Namespace) -> Report:
+    if args.plot:
+        plots.check(args.plot)
+    pair = Pair.read([args.a, args.b], Challenge.of(args), any_model=False)
+    test = verdicts.stat_test(args, [pair.reference, pair.claimed])
+    body = (_chains if pair.challenge.decode else _vectors)(args, pair, test)
+    n_a, n_b = len(pair.reference.answers), len(pair.claimed.answers)
+    fields = {
+        "a": str(args.a),
+        "b": str(args.b),
+        **pair.challenge.stated(),
+        "n_a": n_a,
+        "n_b": n_b,
+        **vars(test),
+    }
+    rows = [
+        ("challenge", str(pair.challenge)),
+        ("nonces", f"{n_a:,} in A, {n_b:,} in B, {len(pair.nonces):,} in both"),
+    ]
+    return Report(fields | body.fields, rows + body.rows, body.exit)

@@ -1,0 +1,99 @@
+"""Choose a binomial test that tells honest samples from cheating ones.
+
+A sample's share beyond a threshold is only an estimate. So the plan is made for the
+upper confidence bound of the worst honest sample, and the lower bound of the best
+hidden cheat.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy.stats import beta, binom
+
+from vllm.poc.cli.verdicts import fraud_cutoff
+from vllm.poc.validation import StatTest
+
+CONFIDENCE = 0.99
+MAX_SAMPLE_SIZE = 1000
+# Every number of two digits from 0.001, about float16's resolution, to 1.9.
+THRESHOLDS = np.array(
+    [float(f"{digits}e{power}") for power in range(-4, 0) for digits in range(10, 100)]
+)
+THRESHOLDS = THRESHOLDS[THRESHOLDS < 2]
+
+
+@dataclass(frozen=True)
+class Plan:
+    test: StatTest
+    sample_size: int
+    honest_rate: float
+    """An honest nonce mismatches at most this often."""
+    cheating_rate: float
+    """A cheating one at least this often."""
+
+    @property
+    def cutoff(self) -> int:
+        return fraud_cutoff(self.sample_size, self.test)
+
+    @property
+    def false_accusation_rate(self) -> float:
+        return float(binom.sf(self.cutoff - 1, self.sample_size, self.honest_rate))
+
+    @property
+    def missed_fraud_rate(self) -> float:
+        return float(binom.cdf(self.cutoff - 1, self.sample_size, self.cheating_rate))
+
+    def on(self, sample_size: int) -> "Plan":
+        return replace(self, sample_size=sample_size)
+
+
+def _upper_bound(hits: np.ndarray, trials: int) -> np.ndarray:
+    """Clopper and Pearson's, one-sided."""
+    bound = beta.ppf(CONFIDENCE, hits + 1, np.maximum(trials - hits, 1))
+    return np.where(hits < trials, bound, 1.0)
+
+
+def _num_within(sample: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.sort(sample), THRESHOLDS, side="right")
+
+
+def _rounded_up(rates: np.ndarray) -> np.ndarray:
+    """To two digits, so that it can be typed."""
+    scale = 10.0 ** (1 - np.floor(np.log10(rates)))
+    return np.minimum(np.ceil(rates * scale) / scale, 1)
+
+
+def plan(
+    honest: Sequence[np.ndarray],
+    cheating: Sequence[np.ndarray],
+    fraud_threshold: float,
+    max_missed_fraud: float,
+    p_mismatch: float | None = None,
+) -> Plan | None:
+    """The plan with the smallest sample, or None if the two do not separate."""
+    high = np.max([_upper_bound(len(s) - _num_within(s), len(s)) for s in honest], 0)
+    low = np.min([1 - _upper_bound(_num_within(s), len(s)) for s in cheating], 0)
+    allowed = (
+        _rounded_up(high) if p_mismatch is None else np.full_like(high, p_mismatch)
+    )
+    # With honest hosts within p_mismatch, fraud_threshold bounds false accusations.
+    usable = (high <= allowed) & (allowed < low)
+    thresholds, high, low, allowed = (
+        values[usable] for values in (THRESHOLDS, high, low, allowed)
+    )
+    for size in range(1, MAX_SAMPLE_SIZE + 1) if usable.any() else ():
+        # `fraud_cutoff` for every threshold at once. An equal p-value is not fraud.
+        cutoffs = binom.isf(fraud_threshold, size, allowed) + 1
+        cutoffs += binom.sf(cutoffs - 1, size, allowed) >= fraud_threshold
+        missed = binom.cdf(cutoffs - 1, size, low)
+        if (missed <= max_missed_fraud).any():
+            wrong = missed + binom.sf(cutoffs - 1, size, high)
+            wrong[missed > max_missed_fraud] = np.inf
+            # Thresholds in a gap between the samples tie; its middle leaves most room.
+            [best] = np.nonzero(wrong == wrong.min())
+            middle = (thresholds[best[0]] + thresholds[best[-1]]) / 2
+            i = best[np.abs(thresholds[best] - middle).argmin()]
+            test = StatTest(float(thresholds[i]), float(allowed[i]), fraud_threshold)
+            return Plan(test, size, float(high[i]), float(low[i]))
+    return None

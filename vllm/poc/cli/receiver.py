@@ -1,0 +1,54 @@
+"""Receive one round's callbacks."""
+
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+from yarl import URL
+
+from vllm.poc.cli.recording import Answers, answers_of
+from vllm.poc.cli.report import CommandError
+
+# Well above a callback of 10,000 decode chains.
+_MAX_BODY_BYTES = 256 << 20
+
+
+@asynccontextmanager
+async def receiving(
+    answers: Answers, decode: bool, listen: URL, seen_as: URL | None
+) -> AsyncIterator[URL]:
+    """Add to `answers` whatever is posted under the URL that this yields."""
+
+    async def on_generated(request: web.Request) -> web.Response:
+        try:
+            batch = answers_of((await request.json())["artifacts"], decode)
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise web.HTTPBadRequest from None
+        if any(type(nonce) is not int for nonce in batch):
+            raise web.HTTPBadRequest
+        answers.update(batch)
+        return web.json_response({"status": "OK"})
+
+    # Only the server learns the path, so nobody else can add to the file.
+    secret = secrets.token_hex(16)
+    app = web.Application(client_max_size=_MAX_BODY_BYTES)
+    app.router.add_post(f"/{secret}/generated", on_generated)
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=2)
+    assert listen.host is not None
+    family = socket.AF_INET6 if ":" in listen.host else socket.AF_INET
+    try:
+        address = listen.host, listen.explicit_port or 0
+        sock = socket.create_server(address, family=family)
+    except OSError as error:
+        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        raise CommandError(f"cannot listen on {listen.authority}: {cause}") from None
+    with sock:
+        await runner.setup()
+        try:
+            await web.SockSite(runner, sock).start()
+            yield (seen_as or listen.with_port(sock.getsockname()[1])) / secret
+        finally:
+            await runner.cleanup()

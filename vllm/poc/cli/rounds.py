@@ -1,0 +1,109 @@
+"""Run a round on a server that others may use too."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from http import HTTPStatus
+from typing import Any
+
+from vllm.poc.cli.client import POW, Client, Refused
+from vllm.poc.cli.recording import Answers
+from vllm.poc.cli.report import CommandError
+
+POLL_SECONDS = 0.2
+SILENCE_SECONDS = 30
+LAST_CALLBACK_SECONDS = 15
+_STOP_ATTEMPTS = 3
+_UNREACHABLE = (
+    "the server cannot reach this command, or calls back too rarely; see --listen, "
+    "--callback-url and --no-round"
+)
+
+
+class Round:
+    """Whoever calls `start` must call `finish`, even if `start` fails."""
+
+    def __init__(self, client: Client, body: dict[str, Any], received: Answers) -> None:
+        self._client = client
+        self._received = received
+        # /stop ends anyone's round. The height changes no artifact and /status echoes
+        # it, so a random one tells this round from any other.
+        self._tag = secrets.randbits(31)
+        self._body = body | {"block_height": self._tag}
+        self._may_be_running = False
+        self.num_mined = 0
+        self.nonces_per_second = 0.0
+
+    async def start(self) -> None:
+        if await self._client.metric("vllm:poc_queued_nonces"):
+            raise CommandError(
+                f"{self._client.name} has unfinished jobs, which ending a round would "
+                "cancel; wait for them, or give --no-round"
+            )
+        self._may_be_running = True  # Also if the reply is lost.
+        try:
+            await self._client.call(f"{POW}/init/generate", self._body, needs="status")
+        except Refused as error:
+            # A proxy's 5xx does not say what the server did.
+            self._may_be_running = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
+            if error.status == HTTPStatus.CONFLICT and "--model" not in str(error):
+                raise CommandError(f"{error} (--no-round mines with jobs)") from None
+            raise
+
+    async def _is_running(self) -> bool:
+        status = await self._client.status()
+        if (status.get("config") or {}).get("block_height") != self._tag:
+            self._may_be_running = False
+            return False
+        self.num_mined = status["stats"]["total_processed"]
+        self.nonces_per_second = status["stats"]["nonces_per_second"]
+        return True
+
+    async def watch(self, count: int | None, on_progress: Callable[[], None]) -> None:
+        """Return once `count` nonces are mined."""
+        heard_at, num_heard = time.monotonic(), 0
+        while await self._is_running():
+            on_progress()
+            if count is not None and self.num_mined >= count:
+                return
+            if len(self._received) > num_heard or num_heard >= self.num_mined:
+                heard_at, num_heard = time.monotonic(), len(self._received)
+            elif time.monotonic() - heard_at > SILENCE_SECONDS:
+                raise CommandError(
+                    f"no callback came for {SILENCE_SECONDS} s: {_UNREACHABLE}"
+                )
+            await asyncio.sleep(POLL_SECONDS)
+        raise CommandError(
+            "the round ended early: someone stopped it, or it failed and the server's "
+            "log says why"
+        )
+
+    async def _stop(self) -> None:
+        for attempts_left in reversed(range(_STOP_ATTEMPTS)):
+            try:
+                if self._may_be_running and await self._is_running():
+                    await self._client.call(f"{POW}/stop", {}, needs="status")
+                return
+            except CommandError as error:
+                if not attempts_left:
+                    raise CommandError(
+                        f"the round may still be running, and POST {POW}/stop ends "
+                        f"it: {error}"
+                    ) from None
+                await asyncio.sleep(POLL_SECONDS)
+
+    async def finish(self) -> None:
+        """Stop the round, and wait for the callback that follows its end."""
+        await self._stop()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_CALLBACK_SECONDS):
+                while len(self._received) < self.num_mined:  # noqa: ASYNC110
+                    await asyncio.sleep(POLL_SECONDS / 10)
+        await asyncio.sleep(POLL_SECONDS)  # For those mined since the last /status.
+        if len(self._received) < self.num_mined:
+            raise CommandError(
+                f"only {len(self._received)} of {self.num_mined} artifacts arrived: "
+                f"{_UNREACHABLE}"
+            )
