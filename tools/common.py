@@ -24,6 +24,7 @@ class Pin:
     version: str
     torch: str
     revision: int
+    cutlass: str
     sha256: dict[str, str]
 
 

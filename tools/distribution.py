@@ -1,18 +1,21 @@
 """What the wheel holds: its flavour, metadata and files."""
 
 import configparser
+import contextlib
 import os
 import platform
 import shutil
+import sys
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tools import native, series, upstream
+from tools import native, series, sm120, upstream
 from tools.common import PIN, ROOT, BuildError
 
 # Only extras upstream.
 _OUR_REQUIREMENTS = ["scipy", "matplotlib"]
+_BUILD_TOOLS = ("cmake>=3.26", "ninja")
 # The `cpu-*` patches call into these files, so the stock baseline has them too.
 _BASELINE_OVERLAY = "platforms/cpu_*.py"
 
@@ -60,15 +63,22 @@ class Flavour:
     def keeps_binaries(self) -> bool:
         return not self.cpu or _base_is_cpu_build()
 
+    @property
+    def wants_sm120(self) -> bool:
+        return not (self.cpu or self.stock)
+
     def libraries(self) -> list[native.Library]:
         theirs = [] if self.keeps_binaries else [native.upstream_cpu()]
         return theirs + ([native.poc_cpu()] if self.cpu and not self.stock else [])
 
     def build_requirements(self) -> list[str]:
         """Torch is several gigabytes, so ask for it only if something must compile."""
-        if all(library.cached.exists() for library in self.libraries()):
-            return []
-        return ["cmake>=3.26", "ninja", f"torch=={PIN.torch}"]
+        if not all(library.cached.exists() for library in self.libraries()):
+            return [*_BUILD_TOOLS, f"torch=={PIN.torch}"]
+        with contextlib.suppress(sm120.NoCompiler):
+            if self.wants_sm120 and not sm120.Compiler.find().library.exists():
+                return [*_BUILD_TOOLS]
+        return []
 
     def requirements(self) -> list[str]:
         if self.keeps_binaries:
@@ -107,10 +117,26 @@ class Flavour:
             native.build(self.libraries(), tree)
             for library in self.libraries():
                 shutil.copy(library.cached, tree / "vllm")
+            if self.wants_sm120:
+                add_sm120_kernels(tree / "vllm")
             with (tree / "vllm/_version.py").open("a") as file:
                 file.write(f"\n__version__ = version = {self.version!r}\n")
             shutil.rmtree(tree / "csrc")
             shutil.copytree(tree, destination, dirs_exist_ok=True)
+
+
+def add_sm120_kernels(package: Path) -> None:
+    """They are optional, so a machine that cannot build them still gets its wheel."""
+    try:
+        compiler = sm120.Compiler.find()
+    except sm120.NoCompiler as error:
+        print(
+            "warning: building without the SM120 kernels, which need nvcc 12.9 or "
+            f"newer: {str(error).removeprefix('error: ')}",
+            file=sys.stderr,
+        )
+    else:
+        shutil.copy(compiler.build_library(), package)
 
 
 def _base_requirements() -> dict[str, list[str]]:

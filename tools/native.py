@@ -56,6 +56,21 @@ def _num_jobs() -> int:
     return max(1, min(len(os.sched_getaffinity(0)), memory // _BYTES_PER_JOB))
 
 
+def configure(source: Path, folder: str | Path, *options: str, failure: str) -> Path:
+    """Have CMake set up a build in `folder`. Returns the CMake program."""
+    import cmake
+    import ninja
+
+    program = Path(cmake.CMAKE_BIN_DIR, "cmake")
+    run(
+        *(program, "-S", source, "-B", folder, "-G", "Ninja"),
+        f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}",
+        *options,
+        failure=failure,
+    )
+    return program
+
+
 def build(libraries: list[Library], upstream_tree: Path) -> None:
     """Make each library's `cached` file exist. `upstream_tree` is already patched."""
     missing = [library for library in libraries if not library.cached.exists()]
@@ -63,14 +78,10 @@ def build(libraries: list[Library], upstream_tree: Path) -> None:
         return
     if not Path(sysconfig.get_path("include"), "Python.h").exists():
         raise BuildError("Python.h is missing: install Python's headers (python3-dev)")
-    import cmake
-    import ninja
-
-    program = Path(cmake.CMAKE_BIN_DIR, "cmake")
     with tempfile.TemporaryDirectory() as folder:
-        run(
-            *(program, "-S", ROOT, "-B", folder, "-G", "Ninja"),
-            f"-DCMAKE_MAKE_PROGRAM={Path(ninja.BIN_DIR, 'ninja')}",
+        program = configure(
+            ROOT,
+            folder,
             f"-DCMAKE_CXX_COMPILER={compiler()}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DUPSTREAM_DIR={upstream_tree}",

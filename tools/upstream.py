@@ -3,18 +3,30 @@
 import os
 import platform
 import shutil
+import sys
 import tarfile
 import tempfile
 import zipfile
 from email import message_from_bytes
 from email.message import Message
+from importlib.util import find_spec
 from pathlib import Path
 
 from tools import indexes
-from tools.common import PIN, BuildError, cache_dir, sha256
+from tools.common import PIN, BuildError, cache_dir, run, sha256
+
+_PURE_WHEEL = "-none-any.whl"
 
 
-def _download(suffix: str, folder: Path) -> Path:
+def _download(project: str, version: str, suffix: str, folder: Path) -> Path:
+    if suffix == _PURE_WHEEL and not find_spec("unearth"):
+        # The SM120 benchmark runs outside our build's environment.
+        run(
+            *(sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder),
+            *("--only-binary=:all:", f"{project}=={version}"),
+            failure=f"cannot download {project} {version}",
+        )
+        return next(folder.iterdir())
     import unearth
 
     main = indexes.main_index()
@@ -26,14 +38,12 @@ def _download(suffix: str, folder: Path) -> Path:
     for url in indexes.find_links():
         finder.add_find_links(url)
     try:
-        for package in finder.find_all_packages("vllm", allow_yanked=True):
-            if package.version == PIN.version and package.link.filename.endswith(
-                suffix
-            ):
+        for package in finder.find_all_packages(project, allow_yanked=True):
+            if package.version == version and package.link.filename.endswith(suffix):
                 return finder.download(package.link, folder, hashes={})
     except Exception as error:
-        raise BuildError(f"cannot download vllm {PIN.version}: {error}") from None
-    raise BuildError(f"your package index has no vllm {PIN.version} file *{suffix}")
+        raise BuildError(f"cannot download {project} {version}: {error}") from None
+    raise BuildError(f"your package index has no {project} {version} file *{suffix}")
 
 
 def _check(path: Path, expected: str, origin: str) -> None:
@@ -44,16 +54,17 @@ def _check(path: Path, expected: str, origin: str) -> None:
         )
 
 
-def _fetch(kind: str, suffix: str) -> Path:
-    cached = (
-        cache_dir() / "downloads" / f"vllm-{PIN.version}-{kind}{Path(suffix).suffix}"
-    )
+def _fetch(
+    kind: str, suffix: str, project: str = "vllm", version: str = PIN.version
+) -> Path:
+    name = f"{project}-{version}-{kind}{Path(suffix).suffix}"
+    cached = cache_dir() / "downloads" / name
     if cached.exists():
         _check(cached, PIN.sha256[kind], f"{cached} (delete it to download it again)")
         return cached
     cached.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-        download = _download(suffix, Path(folder))
+        download = _download(project, version, suffix, Path(folder))
         _check(download, PIN.sha256[kind], f"{download.name} from your package index")
         # A local index hands over its own file, which must stay where it is.
         Path(shutil.copy(download, Path(folder, "checked"))).replace(cached)
@@ -62,6 +73,10 @@ def _fetch(kind: str, suffix: str) -> Path:
 
 def sdist() -> Path:
     return _fetch("sdist", ".tar.gz")
+
+
+def cutlass() -> Path:
+    return _fetch("cutlass", _PURE_WHEEL, "nvidia-cutlass", PIN.cutlass)
 
 
 def wheel() -> Path:

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
-from tests.support import checks
+from tests.support import checks, nvcc
 from tests.support.data import ROOT
 from tests.support.oracle import Oracle
 from tests.support.server import ONE_PROCESS, Server
@@ -50,7 +50,8 @@ def install(source, folder):
 
 
 def test_the_cuda_wheel_keeps_upstreams_binaries_and_requirements(tmp_path):
-    wheel = build_wheel(tmp_path, VLLM_TARGET_DEVICE="cuda")
+    compiler = nvcc.compiler()
+    wheel = build_wheel(tmp_path, VLLM_TARGET_DEVICE="cuda", CUDACXX=compiler.nvcc)
     ours, theirs = upstream.metadata(wheel), upstream.metadata(upstream.wheel())
     assert ours["Version"] == f"{PIN.version}+poc.{PIN.revision}"
     assert set(ours.get_all("Provides-Extra")) == set(theirs.get_all("Provides-Extra"))
@@ -73,6 +74,8 @@ def test_the_cuda_wheel_keeps_upstreams_binaries_and_requirements(tmp_path):
         "vllm/_version.py"
     ]
     assert "vllm/poc/kernels/triton_kernels.py" in ours
+    with zipfile.ZipFile(wheel) as archive:
+        assert archive.read("vllm/_sm120.so") == compiler.library.read_bytes()
 
 
 def test_pip_installs_a_git_url_that_mines(tmp_path, tiny_model, receiver):
