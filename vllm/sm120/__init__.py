@@ -1,0 +1,1 @@
+"""Blockwise FP8 kernels for SM120 and SM121. `selection` is where vLLM comes in."""
