@@ -10,7 +10,7 @@ from vllm.parity.errors import ParityError
 _POW = "/api/v1/pow"
 _PERTURBATION = {"seed": 0, "sigma": 0.01}
 _SEQ_LEN = 32
-_POLL_SECONDS = 0.02
+_POLL_SECONDS = 0.1
 
 # What a server needs for each state. With that share, steps of both kinds alternate.
 FLAGS = {
