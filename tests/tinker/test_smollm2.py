@@ -65,7 +65,8 @@ def test_a_stop_string_may_be_a_special_token(server, tokenizer, prompt):
 
 @pytest.mark.parametrize("seed", [-1, 2**32 - 1, 2**64 - 1])
 def test_any_seed_passes_a_strict_server(server, seed):
-    body = payload(num_samples=3, params={"seed": seed, "max_tokens": 4})
+    params = {"seed": seed, "max_tokens": 4, "temperature": 2}  # Never alike by chance.
+    body = payload(num_samples=3, params=params)
     assert len(set(tokens_of(server.ok("/sample", body)))) == 3
 
 
