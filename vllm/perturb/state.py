@@ -3,10 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import orjson
 from pydantic import BaseModel, ConfigDict, Field
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 MAX_SIGMA = 1000
 MAX_TERMS = 4096
@@ -45,12 +48,26 @@ class Settings(BaseModel):
 class Recipe(BaseModel):
     """All that `vllm perturb export` needs to make a server's weights again."""
 
-    weight_version: str
     dtype: str
     tensor_parallel_size: int
     settings: Settings
     stored: list[Terms]
     terms: Terms
+
+    @classmethod
+    def of(
+        cls,
+        config: "VllmConfig",
+        stored: Sequence[Sequence[Term]],
+        terms: Sequence[Term],
+    ) -> "Recipe":
+        return cls(
+            dtype=str(config.model_config.dtype).removeprefix("torch."),
+            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+            settings=Settings.model_validate(config.perturb_config),
+            stored=[list(earlier) for earlier in stored],
+            terms=list(terms),
+        )
 
 
 @dataclass(frozen=True)

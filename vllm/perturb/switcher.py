@@ -63,15 +63,7 @@ class Switcher:
         return f"perturb-{digest}" if digest else self._checkpoint_version
 
     def recipe(self) -> Recipe:
-        config = self._engine.vllm_config
-        return Recipe(
-            weight_version=self.version,
-            dtype=str(config.model_config.dtype).removeprefix("torch."),
-            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
-            settings=self.state.settings,
-            stored=[list(terms) for terms in self.state.stored],
-            terms=list(self.state.terms),
-        )
+        return Recipe.of(self._engine.vllm_config, self.state.stored, self.state.terms)
 
     async def admit(self) -> None:
         """Wait out any switch. The caller must register its request at once."""
