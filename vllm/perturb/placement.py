@@ -31,7 +31,7 @@ class Room:
             return cls(host)
         torch.accelerator.empty_cache()
         free, total = device_memory_info(device)
-        barred = total * (1 - config.cache_config.gpu_memory_utilization)
+        barred = total * (1 - config.cache_config.resolved_gpu_memory_utilization)
         return cls(host, max(0, int(free - barred)), int(total * _KV_CACHE_SHARE))
 
 

@@ -72,6 +72,12 @@ class LoadedLayer:
             return False
         if any(is_scale(p.name) for weight in noisy.values() for p in weight.pieces):
             return True
+        # A back end that rescaled these weights to themselves may not do so to others.
+        is_fp8 = any(w.base.dtype == torch.float8_e4m3fn for w in noisy.values())
+        if is_fp8 and any(
+            self._as_loaded(k) is None for k in self._weights.keys() - noisy
+        ):
+            return True
         largest = max(weight.base.nbytes for weight in self._weights.values())
         return any(
             key not in self._stand_in.keys and tensor.nbytes >= _COPY_SHARE * largest
@@ -95,7 +101,8 @@ class LoadedLayer:
             )
             like = base.new_empty((), device=device).expand(base.shape)
             weight.plan = make_plan(like, weight.pieces, scales, is_transposed)
-            if (view := self._as_loaded(key)) is not None:
+            view = self._as_loaded(key)
+            if view is not None and view.device == device:
                 plain.append((weight, view))
         if len(plain) == len(noisy) and not self._derives_more(noisy):
             return PlainLayer(plain)

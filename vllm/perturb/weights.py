@@ -43,8 +43,13 @@ class RankWeights:
     def stale_layer(self) -> str | None:
         """A packed layer whose live weights do not follow from its base, if any."""
         for layer in self.layers:
-            if isinstance(layer, PackedLayer) and not layer.is_reproduced(self.kernel):
-                return layer.name
+            if isinstance(layer, PackedLayer):
+                try:
+                    if not layer.is_reproduced(self.kernel):
+                        return layer.name
+                except Exception as error:
+                    error.add_note(f"Perturbation was packing {layer.name} again.")
+                    raise
         return None
 
     def check_store(self) -> None:
