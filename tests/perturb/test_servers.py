@@ -1,0 +1,90 @@
+"""What needs a server of its own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.perturb import checkpoints
+from tests.perturb.client import PROMPT, checksums, complete, put
+from tests.support.server import INSPECTED, ONE_PROCESS, Server
+
+pytestmark = pytest.mark.slow
+
+A, B = {"seed": 1, "sigma": 0.03}, {"seed": 2, "sigma": 0.01, "negate": True}
+BFLOAT16 = "--dtype=bfloat16"
+
+
+@pytest.fixture(scope="module")
+def mixed(tiny_model, tmp_path_factory):
+    """A bfloat16 model, some of whose layers are FP8, with perturbation alone on."""
+    folder = tmp_path_factory.mktemp("mixed") / "model"
+    model = checkpoints.quantise(tiny_model("qwen3"), folder)
+    env = INSPECTED | ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}
+    flags = ["--enable-perturb", "--perturb-exclude", "*.q_norm.*", BFLOAT16]
+    with Server(model, *flags, env=env) as server:
+        yield server
+
+
+def test_poc_is_not_imported(mixed):
+    imported = {line.rpartition("|")[2].strip() for line in mixed.log.splitlines()}
+    assert "vllm.perturb.loader" in imported
+    assert not [name for name in imported if name.startswith("vllm.poc")]
+
+
+def test_a_hundred_cycles_leave_every_bit_as_it_was(mixed):
+    base = checksums(mixed)
+    for seed in range(100):
+        term = {"seed": seed, "sigma": 0.02}
+        assert mixed.ok("/perturb", term)["changed_share"] > 0.9
+        mixed.ok("/restore", term) if seed % 2 else mixed.ok("/reset")
+        assert checksums(mixed) == base
+
+
+def test_a_stored_base_and_a_list_export_to_the_same_model(mixed, tmp_path):
+    put(mixed, [A])
+    stored = checksums(mixed)
+    assert mixed.ok("/store_base")["status"] == "ok"
+    assert mixed.get("/perturbation").json() == []
+    assert mixed.post("/restore", A).status_code == 409
+    mixed.ok("/perturb", B)
+    recipe = mixed.get("/perturbation/recipe").text
+    weights, tokens = checksums(mixed), mixed.greedy(PROMPT, 16)
+    mixed.ok("/reset")
+    assert checksums(mixed) == stored != weights
+
+    output, program = tmp_path / "exported", Path(sys.executable).with_name("vllm")
+    done = subprocess.run(
+        [program, "perturb", "export", mixed.model, output, "--state=-"],
+        input=recipe,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert json.loads((output / "config.json").read_text())["dtype"] == "bfloat16"
+    with Server(str(output), BFLOAT16, env=INSPECTED | ONE_PROCESS) as exported:
+        assert exported.greedy(PROMPT, 16) == tokens
+        assert checksums(exported) == weights
+
+
+def test_two_ranks_serve_the_same_model_as_one(server):
+    def sample(each):
+        [choice] = complete(each, 16, logprobs=0)
+        return choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"])
+
+    flags = ["--enable-perturb", "--tensor-parallel-size=2"]
+    with Server(server.model, *flags, env=INSPECTED) as two:
+        base, unperturbed = checksums(two), sample(two)[0]
+        assert (
+            put(two, [A, B])["weight_version"] == put(server, [A, B])["weight_version"]
+        )
+        (tokens, logprobs), (expected_tokens, expected) = sample(two), sample(server)
+        assert tokens == expected_tokens != unperturbed
+        assert (logprobs - expected).abs().max() < 1e-4
+        two.ok("/reset")
+        assert checksums(two) == base
