@@ -8,7 +8,7 @@ import argparse
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from importlib.util import find_spec
+from importlib import metadata
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -25,6 +25,7 @@ if __name__ == "__main__":
 
 from benchmarks.timing import interleave, ratios, report
 from tools import sm120
+from tools.common import PIN
 from vllm.sm120 import checks, ops, twins
 from vllm.sm120.checks import Samples
 from vllm.sm120.library import Library
@@ -152,6 +153,14 @@ def run_race(title: str, work: int, cases: Cases, rounds: int) -> None:
         report(f"speed over {name}", ratios(theirs, ours), "x", target)
 
 
+def has_upstream() -> bool:
+    try:
+        release, _, label = metadata.version("vllm").partition("+")
+    except metadata.PackageNotFoundError:
+        return False
+    return release == PIN.version and "cpu" not in label
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15, help="0 only checks")
@@ -169,14 +178,12 @@ def main() -> None:
     samples = Samples(device)
     passed = checks.report(checks.against_twins(device))
     passed &= checks.report(graph_check(samples))
-    if with_vllm := find_spec("vllm._custom_ops") is not None:
-        try:
-            from vllm.sm120.selfcheck import against_upstream
-        except ImportError as error:
-            print(f"skip the installed vLLM, which is another release: {error}")
-            with_vllm = False
-        else:
-            passed &= checks.report(against_upstream(device))
+    if with_vllm := has_upstream():
+        from vllm.sm120.selfcheck import against_upstream
+
+        passed &= checks.report(against_upstream(device))
+    else:
+        print(f"skip vLLM's kernels: no CUDA build of {PIN.version} is installed")
     if rounds > 0:
         if arch == "sm_90a":
             print("The twin's speed says nothing about an SM120's.")

@@ -7,11 +7,13 @@ import sysconfig
 from pathlib import Path
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from benchmarks import sm120 as script
 from tests.sm120 import stand_ins
 from tests.support.data import ROOT
+from tools.common import PIN
 
 
 def test_it_starts_with_no_vllm_and_says_that_it_needs_a_gpu(tmp_path):
@@ -45,3 +47,12 @@ def test_every_race_runs_and_reports_each_rival(samples, monkeypatch, capsys):
         "torch, bfloat16",
         "vLLM's Triton",
     ]
+
+
+@pytest.mark.parametrize(
+    ("version", "usable"),
+    [(PIN.version, True), (f"{PIN.version}+poc.1.cpu", False), ("0.1.0", False)],
+)
+def test_only_a_cuda_build_of_the_pinned_vllm_is_a_rival(monkeypatch, version, usable):
+    monkeypatch.setattr(script, "metadata", SimpleNamespace(version=lambda _: version))
+    assert script.has_upstream() == usable

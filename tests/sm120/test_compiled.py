@@ -50,6 +50,11 @@ def instructions(library):
     return [set(re.findall(pattern, kernel)) for kernel in kernels]
 
 
+def assert_like_the_twin(*operands):
+    name, close = compare("dense", ops.scaled_mm(*operands), twins.scaled_mm(*operands))
+    assert close, name
+
+
 def test_every_mma_is_the_full_rate_one_and_nothing_spills(library):
     for names in instructions(library):
         assert {n for n in names if "MMA" in n} == {"QMMA.SF.16832.F32.E4M3.E4M3.E8"}
@@ -119,15 +124,29 @@ def test_emulated_groups_match_the_twin_with_the_same_bits_from_every_tile(
 def test_emulated_pipelines_wrap_around(samples, machine, tile_rows):
     ops.implement(lambda p, _, device: machine.launch(p, tile_rows, device), "cpu")
     a, b = samples.activations(20, 9 * 128), samples.weights(33, 9 * 128)
-    operands = (a.values, b.values, a.scales.contiguous(), b.scales, torch.float16)
-    name, close = compare("deep", ops.scaled_mm(*operands), twins.scaled_mm(*operands))
-    assert close, name
+    assert_like_the_twin(
+        a.values, b.values, a.scales.contiguous(), b.scales, torch.half
+    )
 
 
 @pytest.mark.parametrize("a_shape", [(1, 1), (40, 1)])
 def test_emulated_shared_scales_and_strided_operands(samples, a_shape):
     a, b = samples.activations(40, 384).values, samples.weights(192, 512).values
     scales = (samples.scales(*a_shape), samples.scales(1, 1))
-    operands = (a[:, 128:], b[:, :256], *scales, torch.bfloat16)
-    name, close = compare("dense", ops.scaled_mm(*operands), twins.scaled_mm(*operands))
-    assert close, name
+    assert_like_the_twin(a[:, 128:], b[:, :256], *scales, torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "complaint"),
+    [(127, 128, "dense: error"), (33, 34, "deadlock")],
+    ids=["hardware scale", "barrier count"],
+)
+def test_the_emulator_notices_a_wrong_constant(
+    samples, library, host_check, right, wrong, complaint
+):
+    text = nvcc.cuobjdump("-ptx", library)
+    text = re.sub(rf"(mov\.b32\s+%r\d+), {right};", rf"\1, {wrong};", text)
+    ops.implement(Machine(text, host_check).launch, "cpu")
+    a, b = samples.activations(4, 128), samples.weights(8, 128)
+    with pytest.raises(AssertionError, match=complaint):
+        assert_like_the_twin(a.values, b.values, a.scales, b.scales, torch.half)
