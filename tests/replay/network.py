@@ -1,11 +1,14 @@
 """Executes and replays chat as the network's callers do."""
 
 import json
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
 
 CHAT = "/v1/chat/completions"
+EOS = 2
+DIGITS = {"structured_outputs": {"regex": "[0-9]{3}"}}
 MASKED = -9999.0
 MODES = ["raw_logprobs", "processed_logprobs"]
 
@@ -86,3 +89,23 @@ def gap(ours, theirs):
     assert ours["token_ids"] == theirs["token_ids"]
     pairs = zip(positions(ours), positions(theirs), strict=True)
     return np.mean([abs(a["logprob"] - b["logprob"]) for a, b in pairs])
+
+
+@contextmanager
+def paused(server, preempt=False):
+    server.ok(f"/pause?mode=keep&clear_cache={preempt}")
+    try:
+        yield
+    finally:
+        server.ok("/resume")
+
+
+def in_one_batch(server, bodies):
+    before = server.metric("vllm:iteration_tokens_total_count")
+    with paused(server):
+        streams = [open_stream(server, body) for body in bodies]
+    choices = [joined(stream) for stream in streams]
+    num_steps = server.metric("vllm:iteration_tokens_total_count") - before
+    # Too few steps for any two to have missed each other.
+    assert 0 < num_steps < 2 * min(len(choice["token_ids"]) for choice in choices)
+    return choices

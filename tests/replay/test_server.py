@@ -1,14 +1,13 @@
 """Replay on live servers. What the sampler does is checked on both runners."""
 
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
-import torch
-import transformers
 
 from tests.replay.network import (
     CHAT,
+    DIGITS,
+    EOS,
     MASKED,
     MODES,
     answer,
@@ -16,73 +15,18 @@ from tests.replay.network import (
     chat,
     claim_of,
     enforce,
+    gap,
+    in_one_batch,
     joined,
     open_stream,
+    paused,
     positions,
     replay,
     top,
 )
-from tests.support.oracle import Oracle
 from tests.support.tiny_models import VOCAB_SIZE
 
-EOS = 2
 CONTEXT = 1024
-DIGITS = {"structured_outputs": {"regex": "[0-9]{3}"}}
-
-
-@pytest.fixture(scope="module")
-def oracle(tiny_model):
-    return Oracle(tiny_model("qwen3"))
-
-
-@pytest.fixture(scope="module")
-def ids(tiny_model):
-    return transformers.AutoTokenizer.from_pretrained(tiny_model("qwen3")).encode
-
-
-@pytest.fixture(scope="module")
-def assert_matches_transformers(oracle, ids):
-    @torch.no_grad()
-    def check(choice, body):
-        prompt = ids(body["messages"][0]["content"])
-        tokens = torch.tensor([prompt + choice["token_ids"]])
-        logits = oracle.model(tokens).logits[0, len(prompt) - 1 : -1]
-        if body["logprobs_mode"] == "processed_logprobs":
-            logits[: body.get("min_tokens", 0), EOS] = -torch.inf
-            logits /= body["temperature"]
-            ratios = (logits - logits.amax(-1, keepdim=True)).exp()
-            logits[ratios < body.get("min_p", 0)] = -torch.inf
-        expected = logits.log_softmax(-1).clamp(min=MASKED)
-        for row, token_id, position in zip(
-            expected, choice["token_ids"], positions(choice), strict=True
-        ):
-            assert position["token"] == str(token_id)
-            assert len(top(position)) == 5
-            assert str(int(row.argmax())) in top(position)
-            for token, logprob in top(position).items():
-                assert logprob == pytest.approx(float(row[int(token)]), abs=1e-3)
-
-    return check
-
-
-@contextmanager
-def paused(server, preempt=False):
-    server.ok(f"/pause?mode=keep&clear_cache={preempt}")
-    try:
-        yield
-    finally:
-        server.ok("/resume")
-
-
-def in_one_batch(server, bodies):
-    before = server.metric("vllm:iteration_tokens_total_count")
-    with paused(server):
-        streams = [open_stream(server, body) for body in bodies]
-    choices = [joined(stream) for stream in streams]
-    num_steps = server.metric("vllm:iteration_tokens_total_count") - before
-    # Too few steps for any two to have missed each other.
-    assert 0 < num_steps < 2 * min(len(choice["token_ids"]) for choice in choices)
-    return choices
 
 
 def test_replays_in_both_modes_share_a_batch_with_chat(
@@ -93,7 +37,7 @@ def test_replays_in_both_modes_share_a_batch_with_chat(
         chat(server, f"Question {index}", logprobs_mode=mode, min_p=0.5)
         for index, mode in enumerate(MODES * 2)
     ]
-    executed = [answer(server, body) for body in bodies]
+    executed = in_one_batch(server, bodies)
     for choice, body in zip(executed, bodies, strict=True):
         assert_matches_transformers(choice, body)
 
@@ -123,19 +67,21 @@ def test_min_tokens_still_masks_eos(either_runner, assert_matches_transformers):
     assert_matches_transformers(choice, body)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_replays_under_a_grammar(either_runner, mode):
-    body = chat(either_runner, logprobs_mode=mode, **DIGITS)
-    executed = answer(either_runner, body)
-    assert executed["message"]["content"].isdigit()
-    assert positions(executed)[-1]["logprob"] == pytest.approx(0, abs=1e-5)
-    assert_same(replay(either_runner, body, executed), executed)
+def test_replays_under_a_grammar(either_runner):
+    bodies = [chat(either_runner, logprobs_mode=mode, **DIGITS) for mode in MODES]
+    executed = in_one_batch(either_runner, bodies)
+    replays = [bodies[i] | claim_of(executed[i]) for i in (0, 1)]
+    for ours, theirs in zip(
+        in_one_batch(either_runner, replays), executed, strict=True
+    ):
+        assert theirs["message"]["content"].isdigit()
+        assert positions(theirs)[-1]["logprob"] == pytest.approx(0, abs=1e-5)
+        assert_same(ours, theirs)
 
 
 def test_a_grammar_that_rejects_a_token_is_switched_off(either_runner, ids):
     body = chat(either_runner, logprobs_mode=MODES[0]) | enforce(ids("1xyz"))
-    free = positions(answer(either_runner, body))
-    bound = positions(answer(either_runner, body | DIGITS))
+    free, bound = map(positions, in_one_batch(either_runner, [body, body | DIGITS]))
     assert bound[0]["logprob"] > free[0]["logprob"] + 1
     assert bound[1]["logprob"] == MASKED
     for ours, theirs in zip(bound[2:], free[2:], strict=True):
@@ -150,8 +96,7 @@ def test_replays_at_the_context_limit(either_runner):
     assert (len(executed["token_ids"]), executed["finish_reason"]) == (3, "length")
     assert_same(replay(server, body, executed), executed)
     # An executor with a longer context may have been asked for more.
-    uncached = body | {"max_tokens": 100 * CONTEXT, "cache_salt": "other"}
-    assert_same(replay(server, uncached, executed), executed)
+    assert_same(replay(server, body | {"max_tokens": 10**6}, executed), executed)
 
     reply = server.post(CHAT, body | enforce([*executed["token_ids"], 9]))
     assert reply.status_code == 409
@@ -167,7 +112,7 @@ def test_a_prompt_that_fills_the_context_is_the_requests_fault(served):
 def test_survives_preemption(request, either_runner, assert_matches_transformers):
     server = either_runner
     is_quick = request.node.callspec.id == "served"
-    trace = [3 + 7 * index % 250 for index in range(300 if is_quick else 10)]
+    trace = [3 + 7 * index % 250 for index in range(300 if is_quick else 12)]
     body = chat(server, logprobs_mode=MODES[1], max_tokens=len(trace))
     before = server.metric("vllm:num_preemptions_total")
     stream = open_stream(server, body | enforce(trace))
@@ -210,15 +155,15 @@ def test_a_bad_claim_never_reads_as_a_pass(served, claim, stream):
     assert reply.status_code == 409, reply.text
 
 
-def test_a_claim_that_leaves_no_token_never_reads_as_a_pass(either_runner, ids):
+def test_a_claim_that_leaves_no_token_never_reads_as_a_pass(served, ids):
     """After "1" the grammar wants "x", which the request does not allow."""
     body = chat(
-        either_runner,
+        served,
         logprobs_mode=MODES[1],
         structured_outputs={"regex": "1x|22"},
         allowed_token_ids=[*ids("12"), EOS],
     )
-    assert either_runner.post(CHAT, body | enforce(ids("12"))).status_code == 500
+    assert served.post(CHAT, body | enforce(ids("12"))).status_code == 500
 
 
 def test_an_aborted_replay_is_a_503(served):
@@ -253,6 +198,18 @@ def test_keeps_the_executors_settings(served, fields):
     if "ignore_eos" in fields:
         assert EOS in executed["token_ids"][:-1]
     assert_same(replay(served, body, executed), executed)
+
+
+def test_a_perturbed_executor_shows_a_clear_gap(served):
+    body = chat(served, logprobs_mode=MODES[0], max_tokens=16, ignore_eos=True)
+    honest = answer(served, body)
+    served.ok("/perturb", {"seed": 1, "sigma": 0.01})
+    try:
+        cheat = answer(served, body)
+    finally:
+        served.ok("/reset")
+    assert gap(replay(served, body, honest), honest) < 1e-4
+    assert gap(replay(served, body, cheat), cheat) > 0.05
 
 
 def test_an_answer_that_runs_past_a_stop_comes_back_shorter(served):

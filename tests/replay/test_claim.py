@@ -1,0 +1,50 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from vllm.replay import claim
+
+_KEYS = st.sampled_from(["tokens", "token", "top_tokens"])
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text("-0123x٣ "),
+    lambda inner: st.lists(inner) | st.dictionaries(_KEYS, inner),
+    max_leaves=8,
+)
+_CLAIMS = _JSON | st.fixed_dictionaries(
+    {"tokens": st.lists(st.dictionaries(_KEYS, _JSON), max_size=3)}
+)
+
+
+def with_top(top_tokens):
+    return {"tokens": [{"token": "9", "top_tokens": top_tokens}]}
+
+
+@given(_CLAIMS)
+def test_any_json_gives_ids_or_a_bad_claim(value):
+    assert claim.guess_mode(value) in ("raw_logprobs", "processed_logprobs")
+    try:
+        ids = claim.token_ids(value)
+    except claim.BadClaim:
+        return
+    assert ids == [int(entry["token"]) for entry in value["tokens"]]
+    assert all(token_id >= 0 for token_id in ids)
+
+
+@pytest.mark.parametrize("token", ["", " 1", "1\n", "1_0", "٣", "9" * 5000, True, 1.0])
+def test_a_token_is_a_plain_decimal(token):
+    with pytest.raises(claim.BadClaim, match=r"tokens\[1\].token"):
+        claim.token_ids({"tokens": [{"token": "1"}, {"token": token}]})
+
+
+@pytest.mark.parametrize(
+    ("top_tokens", "mode"),
+    [
+        (["3", "0"] + ["4"] * 8, "processed_logprobs"),
+        (["3"] + ["4"] * 9, "raw_logprobs"),
+        (["0"] * 9, "raw_logprobs"),
+        (["0"] * 9 + ["word"], "raw_logprobs"),
+        (None, "raw_logprobs"),
+    ],
+)
+def test_processed_needs_over_a_tenth_of_ten_ids_below_four(top_tokens, mode):
+    assert claim.guess_mode(with_top(top_tokens)) == mode

@@ -1,0 +1,96 @@
+"""The front end's corners that a tiny model cannot reach."""
+
+import asyncio
+import math
+from types import SimpleNamespace
+
+import pytest
+import tokenizers
+import transformers
+
+from vllm.entrypoints.generate.base.protocol import FunctionCall
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.logprobs import Logprob
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.replay.request import AuditedRequest
+from vllm.replay.serving import AuditedChat, with_lowest_masked_ids
+from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
+
+
+def replay_request(**fields):
+    messages = [{"role": "user", "content": "Hi"}]
+    chat = ChatCompletionRequest(messages=messages, enforced_str="x", **fields)
+    return AuditedRequest.from_chat(chat)
+
+
+def test_masked_entries_take_the_lowest_free_ids():
+    masked = Logprob(-math.inf)
+    found = {2: masked, 0: Logprob(-0.5), 90: Logprob(-1.0), 77: masked, 31: masked}
+    named = with_lowest_masked_ids(found)
+    assert [(i, entry.logprob) for i, entry in named.items()] == [
+        (2, -math.inf),
+        (0, -0.5),
+        (90, -1.0),
+        (1, -math.inf),
+        (3, -math.inf),
+    ]
+
+
+def test_the_servers_cap_on_answers_does_not_cut_a_replay():
+    request = replay_request(seed=-5)
+    request.force([9] * 10, eos_token_id=2, max_model_len=100)
+    request.fit(num_prompt_tokens=5, max_model_len=100)
+    params = request.to_sampling_params(3, {"max_tokens": 3})
+    assert params.trace_decode_token_ids == [9] * 10 + [2]
+    assert (params.max_tokens, params.seed) == (11, None)
+
+
+def test_an_id_that_a_sentencepiece_tokenizer_lacks_has_no_text():
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE({"▁a": 0}, []))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()
+    inner.decoder = tokenizers.decoders.Metaspace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner)
+    assert convert_ids_list_to_tokens(tokenizer, [0, 5]) == [" a", ""]
+
+
+def _raises(*args, **kwargs):
+    raise ValueError("not a tool call")
+
+
+def _calls(arguments):
+    return lambda *_, **__: (None, None, [FunctionCall(name="f", arguments=arguments)])
+
+
+@pytest.mark.parametrize(
+    ("parse", "content"), [(_calls("{}"), ""), (_raises, "x"), (_calls("\ud83d"), "x")]
+)
+def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
+    handler = AuditedChat.__new__(AuditedChat)
+    vars(handler).update(
+        response_role="assistant",
+        return_tokens_as_token_ids=False,
+        parser_cls=None,
+        system_fingerprint=None,
+        _include_reasoning_tokens_details=False,
+        enable_auto_tools=False,
+        enable_log_outputs=False,
+        enable_per_request_metrics=False,
+        enable_prompt_tokens_details=False,
+    )
+    parser = SimpleNamespace(
+        parse=parse, set_prompt_token_ids=len, count_reasoning_tokens=len
+    )
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    request = replay_request(logprobs=True, tools=tools, tool_choice="required")
+
+    async def results():
+        output = CompletionOutput(0, "x", [9], -1.0, [{9: Logprob(-1.0)}])
+        yield RequestOutput("id", None, [1], None, [output], finished=True)
+
+    arguments = ("id", "model", [], None, SimpleNamespace())
+    reply = handler.chat_completion_full_generator(
+        request, results(), *arguments, parser=parser
+    )
+    (choice,) = asyncio.run(reply).choices
+    assert choice.message.content == content
+    assert choice.logprobs.content[0].token == "9"
