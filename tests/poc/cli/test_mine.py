@@ -14,6 +14,7 @@ import requests
 from tests.support.client import POW
 from tests.support.data import gpu_recording
 from tests.support.receiver import wait_until
+from tests.support.server import free_port
 from vllm.poc.cli import rounds
 
 FLAGS = ["--model=model", "--block-hash=block", "--public-key=key", "--seq-len=24"]
@@ -185,6 +186,19 @@ def test_callbacks_come_on_loopback_and_only_from_who_knows_the_path(poc, node, 
 
     assert poc(*MINE, "--count=5", on=faulty(node, intrude)).code == 0
     assert statuses == [404, 400]
+
+
+def test_callbacks_can_be_given_an_address(poc, node):
+    port = free_port()
+    flags = [f"--listen=127.0.0.1:{port}", f"--callback-url=http://localhost:{port}/"]
+    assert poc(*MINE, "--count=5", *flags, on=node).code == 0
+    assert len(saved()["artifacts"]) == 5
+
+
+def test_a_round_of_unknown_owner_is_reported_and_not_stopped(poc, node, faulty):
+    proxy = faulty(node, lambda path, body, reply: reply.update(config=None))
+    poc(*MINE, on=proxy).assert_error("whose round", "may still be running")
+    assert node.status()["status"] == "GENERATING"
 
 
 def test_a_file_never_mixes_two_states_of_the_weights(poc, node, faulty):

@@ -48,13 +48,16 @@ class Round:
         except Refused as error:
             # A proxy's 5xx does not say what the server did.
             self._may_be_running = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
-            if error.status == HTTPStatus.CONFLICT and "--model" not in str(error):
+            if error.status == HTTPStatus.CONFLICT and "a round" in str(error):
                 raise CommandError(f"{error} (--no-round mines with jobs)") from None
             raise
 
     async def _is_running(self) -> bool:
         status = await self._client.status()
-        if (status.get("config") or {}).get("block_height") != self._tag:
+        tag = (status.get("config") or {}).get("block_height")
+        if tag is None and status["status"] == "GENERATING":
+            raise CommandError(f"{self._client.name} does not say whose round it runs")
+        if tag != self._tag:
             self._may_be_running = False
             return False
         self.num_mined = status["stats"]["total_processed"]
