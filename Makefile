@@ -8,6 +8,8 @@ BIN := $(abspath $(VENV))/bin
 # Set up to start quickly beside other programs; docs/install.md has production's.
 SERVER = $(BIN)/vllm serve $(MODEL) --enable-poc --host 127.0.0.1 --enforce-eager \
 	--max-num-seqs 16 --kv-cache-memory-bytes 2G $(ARGS)
+# A test file's servers are its own, so a file stays with one worker.
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
 # The environment's programs, such as ninja, serve torch's compiler too.
 export PATH := $(BIN):$(PATH)
 
@@ -23,10 +25,10 @@ serve: install
 	$(SERVER)
 
 test: install lint
-	$(BIN)/pytest
+	$(PYTEST)
 
-test-full: install
-	$(BIN)/pytest -m slow
+test-full: install stock
+	$(PYTEST) -m slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -31,15 +31,9 @@ def receiver():
 
 
 def _serve_everything(model, env):
-    from importlib.util import find_spec
-
     from tests.support.server import INSPECTED, ONE_PROCESS, Server
 
-    flags = [
-        f"--enable-{name}"
-        for name in ("poc", "perturb", "tinker", "replay")
-        if find_spec(f"vllm.{name}")
-    ]
+    flags = [f"--enable-{name}" for name in ("poc", "perturb", "tinker", "replay")]
     env = env | INSPECTED | ONE_PROCESS
     flags += ["--block-size=32", "--poc-step-tokens=32"]
     with Server(model, *flags, env=env, api_key="tml-key") as server:

@@ -45,7 +45,7 @@ def _install(flavour: Flavour) -> None:
     requirements = flavour.requirements() + flavour.build_requirements()
     _uv_install("-r", ROOT / "requirements-dev.txt", *requirements)
     if flavour.build_requirements():
-        _say("Compiling the CPU kernels: a few minutes, once")
+        _say("Compiling the kernels: a few minutes, once")
     # Built here and not under uv, so that a failure is one message, not a build log.
     dist = Path(sys.prefix, "dist")
     for old in dist.glob("*.whl"):

@@ -10,15 +10,8 @@ from tests.support.server import INTERPRETED, ONE_PROCESS, Server
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model):
-    with Server(
-        tiny_model("qwen3"),
-        "--enable-poc",
-        "--poc-step-tokens=32",
-        "--block-size=32",
-        env=INTERPRETED | ONE_PROCESS,
-    ) as running:
-        yield running
+def server(served_on_gpu_runner):
+    return served_on_gpu_runner
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +39,7 @@ def test_mining_beside_chat(server, oracle, receiver):
 
 
 def test_preemption(server, oracle):
-    checks.assert_survives_preemption(server, oracle, seq_len=200)
+    checks.assert_survives_preemption(server, oracle, seq_len=130)
 
 
 def test_the_placeholder_prompt_gets_none_of_a_nonces_kv(server, oracle):

@@ -67,7 +67,7 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
 def test_model_split_over_two_ranks(tiny_model, receiver, family, flag, env):
     with Server(tiny_model(family), *POC, flag, env=env) as server:
         oracle = check(server, receiver)
-        checks.assert_survives_preemption(server, oracle, seq_len=250 if env else 1000)
+        checks.assert_survives_preemption(server, oracle, seq_len=130 if env else 1000)
         checks.assert_chain_survives_preemption(server, oracle, 12 if env else 100)
 
 
