@@ -99,7 +99,7 @@ def test_replays_at_the_context_limit(either_runner):
     assert_same(replay(server, body | {"max_tokens": 10**6}, executed), executed)
 
     reply = server.post(CHAT, body | enforce([*executed["token_ids"], 9]))
-    assert reply.status_code == 409
+    assert reply.status_code == 400
     assert f"context of {CONTEXT}" in reply.text
 
 
@@ -128,7 +128,7 @@ def test_survives_preemption(request, either_runner, assert_matches_transformers
 def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_lives(either_runner):
     body = chat(either_runner, max_tokens=2)
     reply = either_runner.post(CHAT, body | enforce([9, VOCAB_SIZE]))
-    assert reply.status_code == 409
+    assert reply.status_code == 400
     assert f"vocabulary of {VOCAB_SIZE}" in reply.json()["error"]["message"]
     assert answer(either_runner, body | enforce([9, 8]))["token_ids"] == [9, 8]
 
@@ -150,9 +150,9 @@ def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_lives(either_run
     ids=range(10),
 )
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_bad_claim_never_reads_as_a_pass(served, claim, stream):
+def test_a_claim_that_cannot_be_run_is_refused_before_any_stream(served, claim, stream):
     reply = served.post(CHAT, chat(served, max_tokens=None, stream=stream) | claim)
-    assert reply.status_code == 409, reply.text
+    assert reply.status_code == 400, reply.text
 
 
 def test_a_claim_that_leaves_no_token_never_reads_as_a_pass(served, ids):

@@ -1,7 +1,7 @@
 """Read the answer that an executor claims.
 
-The executor writes every byte of it, and the network counts a 400 or 422 as a pass.
-So whatever is wrong with a claim is a `BadClaim`, which is neither.
+The executor writes every byte of it, and the network counts a 400 as a pass. So a claim
+is refused only if it cannot be run at all.
 """
 
 import re
@@ -20,7 +20,7 @@ _MIN_TOP_IDS = 10
 
 class BadClaim(GracefulHTTPError):
     def __init__(self, message: str) -> None:
-        super().__init__(message, HTTPStatus.CONFLICT)
+        super().__init__(message, HTTPStatus.BAD_REQUEST)
 
 
 def _token_id(value: Any) -> int | None:

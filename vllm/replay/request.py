@@ -15,7 +15,7 @@ from vllm.sampling_params import SamplingParams
 
 
 class AuditedRequest(ChatCompletionRequest):
-    # Untyped, since pydantic's refusal would be a 400.
+    # Untyped, so that a flaw in a part that is not used refuses nothing.
     enforced_tokens: Any = None
     enforced_str: Any = None
     logprobs_mode: Any = None

@@ -6,7 +6,7 @@ from tests.support.oracle import Oracle
 from tests.support.server import ONE_PROCESS, Server
 
 
-def test_no_process_loads_poc(tiny_model):
+def test_no_process_loads_a_feature(tiny_model):
     model = tiny_model("llama")
     with Server(model, env=ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
         assert server.greedy(checks.PROMPT, 4) == Oracle(model).greedy(checks.PROMPT, 4)
@@ -14,4 +14,6 @@ def test_no_process_loads_poc(tiny_model):
         assert "vllm:poc" not in server.get("/metrics").text
         imported = {line.rpartition("|")[2].strip() for line in server.log.splitlines()}
     assert "vllm.v1.worker.cpu.standalone_model_runner" in imported
-    assert not [name for name in imported if name.startswith(("vllm.poc", "vllm._poc"))]
+    ours = ("poc", "_poc", "perturb", "tinker", "replay", "sm120", "parity")
+    prefixes = tuple(f"vllm.{name}" for name in ours)
+    assert not [name for name in imported if name.startswith(prefixes)]
