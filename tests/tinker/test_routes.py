@@ -24,7 +24,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
 from vllm.poc.service.gate import ROUND_ACTIVE, InferenceGate
-from vllm.tinker import routes, sdk_routes
+from vllm.tinker import routes, sdk_routes, sessions
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 
@@ -79,6 +79,7 @@ def app(engine):
 @pytest.fixture
 def server(app, engine, monkeypatch):
     monkeypatch.setattr(sdk_routes, "LONG_POLL_S", 0.05)
+    monkeypatch.setattr(sessions, "SWEEP_S", 0.05)
 
     async def recording(scope, receive, send):
         async def record(message):
@@ -170,6 +171,15 @@ def test_the_sdk_sits_out_a_round_that_aborts_its_sample(
     engine.ending, engine.in_round = "length", False
     assert future.result(60).sequences[0].tokens == [7, 8]
     assert (len(engine.calls), warnings_in(caplog)) == (2, [])
+
+
+def test_the_server_expires_idle_sessions_by_itself(server, monkeypatch):
+    session = {"session_id": server.ok("/api/v1/create_session")["session_id"]}
+    server.ok("/api/v1/session_heartbeat", session)
+    monkeypatch.setattr(sessions, "IDLE_S", 0)
+    wait_until(
+        lambda: server.post("/api/v1/session_heartbeat", session).status_code == 410
+    )
 
 
 def test_a_model_that_does_not_generate_is_refused_at_start(app):
