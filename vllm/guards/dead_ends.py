@@ -32,37 +32,40 @@ def refusal(params: SamplingParams, position: int = 0) -> Refusal:
     )
 
 
-def _banned(params: SamplingParams, output: Sequence[int], position: int) -> set[int]:
-    """The tokens that may not follow `output[:position]`."""
-    banned = {
-        word[-1]
-        for word in params.bad_words_token_ids or ()
-        if len(word) <= position + 1
-        and output[position + 1 - len(word) : position] == word[:-1]
-    }
-    if params.logit_bias:
-        floor = -MAX_BIAS / max(1.0, params.repetition_penalty)
-        banned.update(token for token, x in params.logit_bias.items() if x < floor)
+def _forbids(
+    params: SamplingParams, output: Sequence[int], position: int, token: int
+) -> bool:
+    """Whether `token` may not follow `output[:position]`, any grammar apart."""
+    if params.allowed_token_ids and token not in params.allowed_token_ids:
+        return True
+    floor = -MAX_BIAS / max(1.0, params.repetition_penalty)
+    if params.logit_bias and params.logit_bias.get(token, 0) < floor:
+        return True
     # A grammar that can only stop may do so before `min_tokens`.
-    if position < params.min_tokens and params.structured_outputs is None:
-        banned |= params.all_stop_token_ids
-    return banned
+    must_go_on = position < params.min_tokens and params.structured_outputs is None
+    if must_go_on and token in params.all_stop_token_ids:
+        return True
+    return any(
+        word[-1] == token
+        and len(word) <= position + 1
+        and output[position + 1 - len(word) : position] == word[:-1]
+        for word in params.bad_words_token_ids or ()
+    )
 
 
 def leaves_no_token(
     params: SamplingParams, output: Sequence[int], position: int, vocab_size: int
 ) -> bool:
     """Apart from any grammar, which only the engine core compiles."""
-    banned = _banned(params, output, position)
-    return all(t in banned for t in params.allowed_token_ids or range(vocab_size))
+    candidates = params.allowed_token_ids or range(vocab_size)
+    return all(_forbids(params, output, position, token) for token in candidates)
 
 
 def _is_dead_end(request: Request, position: int, config: VllmConfig) -> bool:
     params, output = request.sampling_params, request.output_token_ids
     assert params is not None
-    token, allowed = output[position], params.allowed_token_ids
-    is_allowed = not allowed or token in allowed
-    if is_allowed and token not in _banned(params, output, position):
+    token = output[position]
+    if not _forbids(params, output, position, token):
         return False
     # Traces and thinking budgets force tokens past every constraint.
     if params.trace_decode_token_ids or (
