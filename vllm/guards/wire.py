@@ -14,7 +14,7 @@ from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder, bytestr
 
 _FIELDS = EngineCoreRequest.__struct_fields__
-_RULES = {
+_RULES: dict[type[Exception], str] = {
     OverflowError: "may hold only integers from -2**63 to 2**64 - 1",
     UnicodeEncodeError: "must be valid Unicode, with no lone surrogate",
     RecursionError: "is nested too deeply",
@@ -80,7 +80,7 @@ def undecodable(
     """A stand-in that says whom to answer, and the answer. Never raises."""
     request = EngineCoreRequest("", None, None, None, None, 0.0, None, None, None)
     with suppress(msgspec.DecodeError, RecursionError):
-        values = msgspec.msgpack.decode(frames[0], type=list[msgspec.Raw])
+        values = MsgpackDecoder(list[msgspec.Raw]).decode(frames)
         raw = dict(zip(_FIELDS, values, strict=False))
         for field, kind in (("request_id", str), ("client_index", int)):
             if field in raw:
