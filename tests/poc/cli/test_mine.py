@@ -2,8 +2,10 @@
 
 import json
 import os
+import re
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -71,6 +73,15 @@ def test_a_count_is_saved_in_the_networks_layout(poc, node, mode):
     assert (len(nonces), {nonce % 3 for nonce in nonces}) == (30, {2})
     assert saved()["artifacts"] == node.generate(nonces)
     assert os.listdir() == ["out.json"]
+
+
+@pytest.mark.parametrize("limit", ["--count=20", "--duration=1"])
+def test_a_terminal_gets_a_bar_with_the_rate(poc, node, monkeypatch, limit):
+    assert poc(*MINE, "--count=1", on=node).err == ""
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    shown = poc(*MINE, limit, on=node).err
+    assert re.search(r"mining: +[1-9]\d*%\|.* nonces, [1-9][\d,]* a minute", shown)
+    assert "validating:" in poc("validate", "out.json", "--sample=9", on=node).err
 
 
 def test_that_layout_is_the_one_recorded_on_a_gpu():

@@ -36,6 +36,7 @@ def check(path: Path) -> None:
 def histogram(
     path: Path, series: Sequence[Series], threshold: float | None, quantity: str
 ) -> None:
+    from matplotlib.artist import Artist
     from matplotlib.figure import Figure
 
     finite = [one.values[np.isfinite(one.values)] for one in series]
@@ -44,12 +45,14 @@ def histogram(
     figure = Figure((7, 3.6 + 0.2 * len(series)), dpi=100, layout="constrained")
     axes = figure.subplots()
     colours = {kind: cycle(choices) for kind, choices in _COLOURS.items()}
-    handles, labels = [], []
+    handles: list[Artist] = []
+    labels = []
     for one, values in zip(series, finite, strict=True):
         shares = 100 * np.histogram(values, edges)[0] / max(len(values), 1)
         colour = next(colours[one.kind])
-        style = {"facecolor": (colour, 0.3), "edgecolor": colour, "linewidth": 1}
-        handles.append(axes.stairs(shares, edges, fill=True, **style))
+        area = axes.stairs(shares, edges, fill=True, linewidth=1)
+        area.set(facecolor=(colour, 0.3), edgecolor=colour)
+        handles.append(area)
         labels.append(f"{printable(one.label)} ({len(values):,} nonces)")
     if threshold is not None:
         handles.append(axes.axvline(threshold, color="black", linestyle="--"))

@@ -162,7 +162,8 @@ def _with_shape(
         raise CommandError(
             f"{path}: {name} is given as {shape}, but the artifacts have {usual}"
         )
-    return replace(stated, **{name: usual if shape is None else shape})  # type: ignore[arg-type]
+    header: Record = {name: usual} | stated.stated()
+    return Challenge(**header)
 
 
 def read(path: Path, given: Challenge) -> Recording:

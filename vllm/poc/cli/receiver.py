@@ -1,6 +1,5 @@
 """Receive one round's callbacks."""
 
-import os
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -43,7 +42,7 @@ async def receiving(
         address = listen.host, listen.explicit_port or 0
         sock = socket.create_server(address, family=family)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else error
+        cause = error.strerror
         raise CommandError(f"cannot listen on {listen.authority}: {cause}") from None
     with sock:
         await runner.setup()
