@@ -75,6 +75,6 @@ def perturbed(tensors, steps, skip="_scale", block=None, dtype=None):
             total = tensor.float() + delta / spread(scale, tensor.shape, block)
             result[name] = total.clamp(-448, 448).to(FP8)
         else:
-            served = tensor.dtype if "_scale" in name else dtype or tensor.dtype
+            served = tensor.dtype if "_scale" in name else (dtype or tensor.dtype)
             result[name] = (tensor.to(served).float() + delta).to(served)
     return result

@@ -175,6 +175,21 @@ def test_fp8_moves_in_real_units(tiny_model, tmp_path, request, block, scales):
     assert real.std() == pytest.approx((0.02**2 + 0.01**2) ** 0.5, rel=0.03)
 
 
+def test_kv_scales_reach_attention_when_asked(tiny_model, tmp_path):
+    folder = checkpoints.quantise(tiny_model("qwen3"), tmp_path / "fp8")
+    name = "model.layers.1.self_attn.q_scale"
+    tensors = checkpoints.read(folder) | {name: torch.tensor(0.5)}
+    folder = checkpoints.rewrite(folder, tmp_path / "kv", tensors)
+    loaded = Loaded(folder, "bfloat16", scales=True, include=[name])
+    attention = loaded.model.model.layers[1].self_attn.attn
+    attention.kv_cache = torch.zeros(2, 3)
+    served = {name: tensors[name].to(attention.q_scale.dtype)}
+    expected = checkpoints.perturbed(served, STEPS, "^$")[name]
+    with left_as_found(loaded):
+        assert attention._q_scale_float == attention._q_scale == expected != 0.5
+    assert attention._q_scale_float == 0.5
+
+
 def test_storing_the_base_rounds_between_lists_in_packed_layers(tiny_model, tmp_path):
     loaded = Loaded(tiny_model("qwen3_moe"), "bfloat16", include=["*layers.1.*"])
     expected = checkpoints.read(loaded.folder)

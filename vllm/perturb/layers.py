@@ -7,7 +7,7 @@ Either way, no live tensor moves.
 """
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ from torch import nn
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.kernels.blocks import Noise, Plan
 from vllm.perturb.pieces import Piece
+from vllm.perturb.state import Step
 
 T = TypeVar("T")
 
@@ -85,10 +86,13 @@ class StandIn:
 
     def __init__(self, module: nn.Module, keys: list[str]) -> None:
         self.keys = set(tensors_of(module))
+        self.attributes = {
+            k: v for k, v in vars(module).items() if not isinstance(v, dict)
+        }
         self._module: Any = detached(module)
         self._module.quant_method = detached(module.quant_method)
         self._module._buffers = _cloned(module._buffers)
-        self._kinds = {}
+        self._kinds: dict[str, tuple[Any, dict[str, Any]]] = {}
         for key in keys:
             param = self._module._parameters[key]
             self._kinds[key] = type(param), dict(vars(param))
@@ -127,7 +131,7 @@ class PackedLayer:
         self._stand_in = stand_in
         self._by_key = weights
         self._device = device
-        self._steps: Any = ()
+        self._steps: Sequence[Step] = ()
 
     def _loaded(self, kernel: Kernel, noise: Noise) -> dict[str, torch.Tensor]:
         return {
@@ -137,12 +141,13 @@ class PackedLayer:
 
     def write(self, kernel: Kernel, noise: Noise) -> None:
         processed = self._stand_in.process(self._loaded(kernel, noise))
-        live = tensors_of(self._module)
+        live, inherited = tensors_of(self._module), self._stand_in.attributes
         for key, tensor in tensors_of(processed).items():
-            if key in live and live[key].data_ptr() != tensor.data_ptr():
+            # What it merely inherited may have been replaced since, as the KV cache is.
+            if key in live and getattr(processed, key) is not inherited.get(key):
                 live[key].copy_(tensor)
         for key, value in vars(processed).items():
-            if type(value) is float:  # Attention keeps its scales on the host too.
+            if type(value) is float and "scale" in key:  # Attention keeps host copies.
                 setattr(self._module, key, value)
         self._steps = noise.steps
 

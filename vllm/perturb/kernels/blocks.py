@@ -24,7 +24,7 @@ class Block(NamedTuple):
     row_stride: int
     col_stride: int
     name: int
-    index: int
+    index: int  # type: ignore[assignment]
     index_stride: int
     # In FP8, it is in row `first_row + r * row_step` and column `first_col + c` of the
     # checkpoint's matrix. Shifted right, those are its place in a matrix of scales.
