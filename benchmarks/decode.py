@@ -17,7 +17,7 @@ class DecodeBenchmark(Benchmark):
     @property
     def shape(self) -> dict[str, Any]:
         lengths = {"seq_len": self.args.seq_len, "max_tokens": self.args.max_tokens}
-        return lengths | {"decode": True, "batch_size": 0}
+        return lengths | {"decode": True, "batch_size": self.args.batch_size}
 
     def mine(self, server: Server) -> list[dict[str, Any]]:
         return server.generate(range(self.args.nonces), **self.shape)
@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2["model"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--nonces", type=int, default=8)
+    parser.add_argument("--batch-size", type=int, default=0, help="nonces in flight")
     parser.add_argument("--seq-len", type=int, default=256)
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--step-tokens", type=int, default=512)

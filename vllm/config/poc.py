@@ -66,9 +66,8 @@ class PocConfig:
     decode_validation: Literal["one-pass", "stepwise"] = "one-pass"
     """How the decode scheme is validated: in one prefill, with doubtful nonces run
     again step by step, or only step by step."""
-    decode_recheck: Annotated[float, Field(ge=0, le=2)] | None = None
-    """A one-pass margin this close to the threshold is doubtful. Unset, it is 0.001
-    for a float32 model and 0.02 for any other."""
+    decode_recheck: Annotated[float, Field(ge=0, le=100)] = 0.5
+    """A one-pass margin is doubtful within this share of the threshold, either side."""
     max_queued_nonces: Count = 100_000
     """The most nonces in unfinished jobs; past it /generate answers 429."""
     result_ttl: Seconds = 300.0

@@ -78,3 +78,6 @@ def test_experts_without_a_gate_that_we_can_reach_are_an_obstacle():
     assert "routed outside" in gates_of(unfused).obstacle
     with pytest.raises(MissedGateError), gates_of(layer()).applied(HASHES):
         pass
+    sharded = layer()
+    with pytest.raises(MissedGateError), gates_of(sharded).applied(HASHES):
+        sharded.experts.poc_route(torch.zeros(2, 4))

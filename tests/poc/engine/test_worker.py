@@ -155,3 +155,18 @@ def test_a_model_that_poc_cannot_follow_is_refused():
     for calls in (0, 2):
         with pytest.raises(RuntimeError, match="did not call each"):
             run(Model(calls=calls))
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "cause"),
+    [
+        ("KimiLinearForCausalLM", {}, "final norm"),
+        ("Engram", {"token_lookback_depth": 2}, "earlier tokens"),
+        ("Replay", {"decoder_replay_layers": object()}, "no-swa-bounded-replay"),
+    ],
+)
+def test_a_model_whose_results_could_be_wrong_is_refused(name, fields, cause):
+    model = Model()
+    model.inner = type(name, (nn.Module,), fields)()
+    with pytest.raises(ValueError, match=cause):
+        run(model)

@@ -8,7 +8,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
 import uvicorn
 from fastapi import FastAPI, Response
 from prometheus_client import CollectorRegistry, generate_latest
@@ -35,7 +34,6 @@ class PretendEngine:
             cache_config=SimpleNamespace(
                 block_size=16,
                 kv_cache_size_tokens=4096,
-                cache_dtype="auto",
                 kv_sharing_fast_prefill=False,
             ),
             max_concurrent_batches=2,
@@ -44,8 +42,6 @@ class PretendEngine:
             max_model_len=2048,
             get_hidden_size=lambda: hidden_size,
             is_moe=False,
-            dtype=torch.float32,
-            quantization=None,
         )
         self.output_processor = SimpleNamespace(external_req_ids={})
         self.engine_core = self

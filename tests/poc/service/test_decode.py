@@ -63,7 +63,7 @@ def test_only_doubtful_nonces_run_again_and_their_second_run_decides(node):
 def test_the_settings_for_stepwise_only_and_for_the_band(serve):
     for settings, runs in [
         ({"decode_validation": "stepwise"}, [7, 7]),
-        ({"decode_recheck": 0.5}, [1, 1, 7, 7]),
+        ({"decode_recheck": 1}, [1, 1, 7, 7]),
     ]:
         node = serve(hidden_size=256, **settings)
         honest = node.generate(range(2), **DECODE)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,8 +42,11 @@ def _seeded(logits: torch.Tensor, gate: int) -> torch.Tensor:
     step: _Step | None = get_forward_context().additional_kwargs.get(_CONTEXT_KEY)
     if step is None:
         return logits
+    seeded = step.gates.logits(gate, step.hashes[:, gate], logits)
+    if seeded is None:  # Raising here would leave the layer's shared experts half-run.
+        return logits
     step.called.append(gate)
-    return step.gates.logits(gate, step.hashes[:, gate], logits)
+    return seeded
 
 
 def _op(logits: torch.Tensor, gate: int) -> torch.Tensor:
@@ -92,14 +96,15 @@ class Gates:
 
     def logits(
         self, gate: int, hashes: torch.Tensor, own: torch.Tensor
-    ) -> torch.Tensor:
+    ) -> torch.Tensor | None:
+        """None unless the gate has a row for each token."""
         runner = self._runners[gate]
         if runner.moe_config.is_sequence_parallel:
             hashes = sequence_parallel_chunk_impl(hashes.unsqueeze(-1)).squeeze(-1)
         if len(hashes) != len(own):
-            raise MissedGateError(f"{runner.layer_name} does not get a row per token")
+            return None
         # A shared expert's gate may be fused on, as further columns.
-        fused = runner.gate if runner._fse_fuse_gate else None
+        fused: Any = runner.gate if runner._fse_fuse_gate else None
         width = own.shape[-1] if fused is None else len(fused.weight)
         table = self._table(width, runner.moe_config.experts_per_token, own.dtype)
         seeded = table[hashes % width]
@@ -118,4 +123,6 @@ class Gates:
             for runner in self._runners:
                 del vars(runner)["poc_route"]
         if step is not None and sorted(step.called) != [*range(len(self))]:
-            raise MissedGateError("the model does not call each of its gates once")
+            raise MissedGateError(
+                "the model does not call each gate once, on every token"
+            )

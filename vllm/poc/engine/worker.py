@@ -17,6 +17,7 @@ from vllm.poc import chain
 from vllm.poc.engine.compiled import compile_for_poc
 from vllm.poc.engine.decode import ROWS_SCORED_AT_ONCE, DecodeStep
 from vllm.poc.engine.reflections import Reflections, find_layers
+from vllm.poc.engine.refusals import check_model
 from vllm.poc.engine.routing import Gates, MissedGateError
 from vllm.poc.gpu_random import mix
 from vllm.poc.kernels import Kernels
@@ -42,6 +43,7 @@ class PocWorker:
         self._hidden_size = config.get_hidden_size()
         self._dtype = cast(torch.dtype, config.dtype)
         self._kernels = Kernels.for_device(runner.device)
+        check_model(runner.model)
         layers = find_layers(runner.model, config.get_total_num_hidden_layers())
         self._reflections = Reflections(
             layers, self._hidden_size, runner.device, self._dtype, self._kernels
@@ -107,10 +109,13 @@ class PocWorker:
                 chain.scores(rows, self._upload([0] * len(rows)), self._codebook)
         if self._gates:
             routes = [bytes(4 * len(self._gates))] * (self._stage + 1)
-            try:
-                self._try(NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes)), 1)
-            except MissedGateError as error:
-                self._gates.obstacle = str(error)
+            nonce = NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes))
+            # A model may shard its rows, or have a path of its own for a few of them.
+            for size in (num_tokens, 1):
+                try:
+                    self._try(nonce, size)
+                except MissedGateError as error:
+                    self._gates.obstacle = str(error)
 
     def _try(self, nonce: NonceParams, num_tokens: int) -> tuple[Any, Any]:
         self._trial = nonce

@@ -3,8 +3,6 @@
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
 from vllm.poc.chain import SPHERE_DIM
@@ -15,9 +13,6 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 logger = init_logger(__name__)
-
-# docs/performance.md has the differences that these must exceed.
-_RECHECK_FLOAT32, _RECHECK_OTHER = 0.001, 0.02
 
 
 class Decoding:
@@ -56,17 +51,12 @@ class Decoding:
                 f"params: seq_len + max_tokens must be below max_model_len, {limit}",
             )
 
-    @property
-    def recheck_within(self) -> float | None:
-        """How near the threshold a one-pass margin is doubtful. None if stepwise."""
-        config, model = PocConfig.of(self._config), self._config.model_config
+    def recheck_within(self, threshold: float) -> float | None:
+        """How near `threshold` a one-pass margin is doubtful. None if stepwise.
+
+        A share of it, as the network sets it by how far honest hosts' rounding differs.
+        """
+        config = PocConfig.of(self._config)
         if config.decode_validation == "stepwise":
             return None
-        if config.decode_recheck is not None:
-            return config.decode_recheck
-        exact = (
-            model.dtype == torch.float32
-            and model.quantization is None
-            and self._config.cache_config.cache_dtype == "auto"
-        )
-        return _RECHECK_FLOAT32 if exact else _RECHECK_OTHER
+        return config.decode_recheck * threshold

@@ -72,7 +72,7 @@ class Job:
 
         if isinstance(self.received, Claims):
             assert isinstance(self.challenge, DecodeChallenge)
-            within = manager.decoding.recheck_within
+            within = manager.decoding.recheck_within(self.test.dist_threshold)
             return await audit(
                 self.challenge, self.received, self.test, compute, within
             )
