@@ -23,7 +23,7 @@ SIGMA = 0.001
 
 @torch.no_grad()
 def baseline(model: torch.nn.Module) -> None:
-    """At its leanest: one temporary, and no pass to undo the last seed."""
+    """At its leanest: it sums in place, and makes no pass to undo the last seed."""
     for param in model.parameters():
         generator = torch.Generator(param.device).manual_seed(1)
         noise = torch.randn(

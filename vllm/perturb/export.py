@@ -71,7 +71,8 @@ def write_weights(
     coverage: Coverage,
     shard_bytes: int = SHARD_BYTES,
 ) -> None:
-    parts, size = [], 0
+    parts: list[list[str]] = []
+    size = 0
     for shard in _shards(weights, shard_bytes):
         _overlay(shard, on_ranks, coverage)
         save_file(shard, folder / str(len(parts)), {"format": "pt"})

@@ -104,6 +104,7 @@ class PerturbLoader(DefaultModelLoader):
         self._loading = config, recorder
         model = super().load_model(config, model_config, prefix)
         device = _device(model)
+        assert isinstance(model_config.dtype, torch.dtype)
         with torch.no_grad(), set_default_torch_dtype(model_config.dtype):
             self.weights = RankWeights(
                 [layer.finish(recorder.scales, device) for layer in self._layers],

@@ -32,6 +32,10 @@ class _Origin(NamedTuple):
     is_whole: bool
 
 
+def _offset(tensor: torch.Tensor) -> int:
+    return int(tensor.storage_offset())
+
+
 def _strided(tensor: torch.Tensor, index_strides: Iterable[int]) -> tuple[Dim, ...]:
     return tuple(map(Dim, tensor.shape, index_strides, tensor.stride()))
 
@@ -77,7 +81,7 @@ class Recorder(TorchDispatchMode):
             if tensor.dim() == 2 and len(tensor) == self._tied_rows:
                 self._note_embedding(name, tensor)
             dims = _strided(tensor, tensor.stride())
-            whole = Piece(name, tuple(tensor.shape), 0, tensor.storage_offset(), dims)
+            whole = Piece(name, tuple(tensor.shape), 0, _offset(tensor), dims)
             origins = self._origins.setdefault(tensor.untyped_storage(), [])
             origins.append(_Origin(whole, tensor.itemsize, True))
             yield name, tensor
@@ -97,7 +101,7 @@ class Recorder(TorchDispatchMode):
         pieces = list(self._written.get(weight.untyped_storage(), {}).values())
         if not pieces and (adopted := self._trace(weight, weight)):
             pieces = [adopted]
-        start = weight.storage_offset()
+        start = _offset(weight)
         return [
             replace(p, name=self.same_as.get(p.name, p.name), offset=p.offset - start)
             for p in pieces
@@ -106,7 +110,7 @@ class Recorder(TorchDispatchMode):
 
     def _trace(self, source: torch.Tensor, target: torch.Tensor) -> Piece | None:
         """The checkpoint elements that `target.copy_(source)` moves, if it does."""
-        start = source.storage_offset()
+        start = _offset(source)
         # The newest first, as some loaders read every tensor into one buffer.
         for held in reversed(self._origins.get(source.untyped_storage(), ())):
             origin = held.piece
@@ -124,14 +128,12 @@ class Recorder(TorchDispatchMode):
             except Fallback:
                 return None
             dims = tuple(found)
-        return replace(origin, index=index, offset=target.storage_offset(), dims=dims)
+        return replace(origin, index=index, offset=_offset(target), dims=dims)
 
     def _forget(self, target: torch.Tensor) -> None:
         """`target` now holds something computed, to which noise cannot be added."""
         storage = target.untyped_storage()
-        span = Piece(
-            "", (), 0, target.storage_offset(), _strided(target, target.stride())
-        )
+        span = Piece("", (), 0, _offset(target), _strided(target, target.stride()))
 
         def is_apart(piece: Piece) -> bool:
             return piece.end <= span.offset or span.end <= piece.offset
