@@ -141,6 +141,18 @@ def test_a_callers_pause_is_kept(server):
     assert server.get("/is_paused").json() == {"is_paused": True}
 
 
+def test_a_switch_waits_for_requests_that_a_pause_lets_finish(server):
+    with ThreadPoolExecutor(2) as pool:
+        running = pool.submit(complete, server, 900)
+        wait_until(lambda: server.metric("vllm:num_requests_running"))
+        pausing = pool.submit(server.ok, "/pause?mode=wait")
+        wait_until(lambda: server.get("/is_paused").json()["is_paused"])
+        assert not running.done()
+        server.ok("/perturb", A)
+        pausing.result()
+        assert versions(running.result()[0]) == ["default"]
+
+
 def test_requests_frozen_by_a_pause_keep_their_weights(server):
     body = server.completion(PROMPT, 900, stream=True)
     with server.post("/v1/completions", body, stream=True) as stream:

@@ -65,10 +65,13 @@ class Switcher:
     def recipe(self) -> Recipe:
         return Recipe.of(self._engine.vllm_config, self.state.stored, self.state.terms)
 
-    async def admit(self) -> None:
-        """Wait out any switch. The caller must register its request at once."""
+    async def wait_out_switch(self) -> None:
         while self.is_switching:
             await self._open.wait()
+
+    async def admit(self) -> None:
+        """Wait out any switch. The caller must register its request at once."""
+        await self.wait_out_switch()
         if self._are_weights_mixed:
             raise GracefulHTTPError(
                 "a weight switch failed and could not be undone; POST /reset",
@@ -135,7 +138,7 @@ class Switcher:
         running = self._engine.output_processor.request_states
         deadline = time.monotonic() + self._config.drain_timeout
         while running:
-            if await self._engine.is_paused():
+            if await self._is_halted():
                 # Those with no token yet start afresh once the caches are cleared.
                 if count := sum(not r.is_prefilling for r in running.values()):
                     raise conflict(
@@ -148,6 +151,15 @@ class Switcher:
                     f"{len(running)} requests outlasted --perturb-drain-timeout"
                 )
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    async def _is_halted(self) -> bool:
+        """A `wait` pause goes on stepping until its running requests end."""
+        if not await self._engine.is_paused():
+            return False
+        if any(await self._on_engines("has_work")):
+            return False
+        await asyncio.sleep(_DRAIN_POLL_SECONDS)  # The last outputs are on their way.
+        return True
 
     async def _serve(self, state: State) -> int:
         self._are_weights_mixed = True
