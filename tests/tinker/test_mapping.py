@@ -61,6 +61,17 @@ def test_every_spelling_of_a_stop_counts(params, strings, ids, ignore_eos):
     assert found["ignore_eos"] == ignore_eos
 
 
+@given(st.integers(1, 40), st.integers(1, 16), st.booleans())
+def test_grouping_samples_into_calls_keeps_their_seeds(num_samples, max_n, scored):
+    body = payload(num_samples=num_samples, params={"seed": 5}, prompt_logprobs=scored)
+    bodies = mapping.generate_bodies(SampleRequest.parse(body), max_n)
+    calls = [body["sampling_params"] for body in bodies]
+    assert [call["seed"] + i for call in calls for i in range(call["n"])] == [
+        mapping.sample_seed(5, index) for index in range(num_samples)
+    ]
+    assert all(c["n"] <= (1 if "prompt_logprobs" in c else max_n) for c in calls)
+
+
 def test_the_prompt_is_scored_once_and_a_greedy_sample_is_computed_once():
     scored = engine_params(num_samples=3, prompt_logprobs=True)
     assert ["prompt_logprobs" in params for params in scored] == [True, False, False]

@@ -35,7 +35,7 @@ class Engine:
         self.engine_client = self
         self.vllm_config = SimpleNamespace(
             model_config=SimpleNamespace(max_model_len=64),
-            scheduler_config=SimpleNamespace(max_num_queued_reqs=4),
+            scheduler_config=SimpleNamespace(max_num_queued_reqs=4, max_num_seqs=1),
         )
         self.in_round = self.is_full = False
         self.ending = "length"

@@ -156,7 +156,7 @@ def test_the_key_is_needed_in_either_header(served, path):
 
 def test_an_aborted_sample_is_an_error(served):
     headers = served.headers | {"X-Request-Id": "doomed"}
-    body = payload(num_samples=2, params=ENDLESS)
+    body = payload(num_samples=5, params=ENDLESS)  # Two calls, of four and of one.
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(served.post, "/sample", body, headers=headers)
         wait_for_requests(served, busy=True)

@@ -1,7 +1,7 @@
 """A sample request as calls of `/inference/v1/generate`, for the route and the client.
 
-Each sample is a call of its own. Upstream's `n` cannot exceed `--max-num-seqs`, which a
-client does not know, and it scores the prompt once per sample.
+A call's `n` cannot exceed the server's `--max-num-seqs`. The client does not know that,
+and makes a call per sample. The samples are the same however they are grouped.
 """
 
 import asyncio
@@ -10,7 +10,7 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm.tinker.errors import AbortedError, SampleError
-from vllm.tinker.schemas import SampleRequest
+from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
 
 GENERATE_PATH = "/inference/v1/generate"
 
@@ -23,17 +23,17 @@ def sample_seed(seed: int, index: int) -> int:
     """The engine's seed for one sample, in [0, 2**32) so that any server takes it.
 
     Fibonacci hashing keeps nearby seeds as far apart as they can be, and a request's
-    samples count up from there.
+    samples count up from there, as those of a call do in the engine.
     """
-    return ((seed * _GOLDEN_RATIO_64 >> 32) + index) % 2**32
+    return (seed * _GOLDEN_RATIO_64 % 2**64 * (2**32 - MAX_SAMPLES) >> 64) + index
 
 
-def num_calls(request: SampleRequest) -> int:
+def num_computed(request: SampleRequest) -> int:
     """Greedy samples are all alike, so one stands for the rest."""
     return request.num_samples if request.sampling_params.temperature else 1
 
 
-def generate_bodies(request: SampleRequest) -> list[Json]:
+def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
     given = request.sampling_params
     stops = [*(given.stop or ()), *given.stop_strings, *given.stop_tokens]
     strings = [stop for stop in stops if isinstance(stop, str)]
@@ -53,22 +53,26 @@ def generate_bodies(request: SampleRequest) -> list[Json]:
     }
     tokens = request.prompt.joined()
     bodies = []
-    for index in range(num_calls(request)):
+    index, total = 0, num_computed(request)
+    while index < total:
         params = dict(shared)
-        if given.seed is not None:
-            params["seed"] = sample_seed(given.seed, index)
+        n = min(max_n, total - index)
         if not index and (
             request.wants_prompt_logprobs or request.topk_prompt_logprobs
         ):
+            n = 1  # Each sample of the call would score the prompt again.
             params["prompt_logprobs"] = request.topk_prompt_logprobs
+        params["n"] = n
+        if given.seed is not None:
+            params["seed"] = sample_seed(given.seed, index)
+        index += n
         bodies.append(
             {"model": request.model, "token_ids": tokens, "sampling_params": params}
         )
     return bodies
 
 
-def _sequence(reply: Json) -> Json:
-    [choice] = reply["choices"]
+def _sequence(choice: Json) -> Json:
     reason = choice["finish_reason"]
     if reason == "abort":
         raise AbortedError
@@ -90,7 +94,7 @@ def _top(row: Json, k: int) -> list[list[Any]]:
 
 
 async def sample(
-    request: SampleRequest, generate: Callable[[Json], Awaitable[Json]]
+    request: SampleRequest, generate: Callable[[Json], Awaitable[Json]], max_n: int = 1
 ) -> Json:
     """Make the calls at once. The first to fail cancels the others."""
     result: Json = {
@@ -100,11 +104,11 @@ async def sample(
         "topk_prompt_logprobs": None,
     }
 
-    async def call(body: Json) -> Json:
+    async def call(body: Json) -> list[Json]:
         reply = await generate(body)
-        sequence = _sequence(reply)
+        sequences = [_sequence(choice) for choice in reply["choices"]]
         if "prompt_logprobs" not in body["sampling_params"]:
-            return sequence
+            return sequences
         # Nothing predicts the first token.
         rows = reply["prompt_logprobs"][1:]
         if request.wants_prompt_logprobs:
@@ -113,14 +117,16 @@ async def sample(
             result["prompt_logprobs"] = [None, *values]
         if k := request.topk_prompt_logprobs:
             result["topk_prompt_logprobs"] = [None, *(_top(row, k) for row in rows)]
-        return sequence
+        return sequences
 
+    bodies = generate_bodies(request, max_n)
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call(body)) for body in generate_bodies(request)]
+            tasks = [group.create_task(call(body)) for body in bodies]
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from failures.exceptions[0].__cause__
-    for task in tasks * (request.num_samples // len(tasks)):
+    computed = [sequence for task in tasks for sequence in task.result()]
+    for sequence in computed * (request.num_samples // len(computed)):
         # Copies, since a caller may edit one of several greedy samples.
-        result["sequences"].append({k: v[:] for k, v in task.result().items()})
+        result["sequences"].append({k: v[:] for k, v in sequence.items()})
     return result

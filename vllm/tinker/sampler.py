@@ -36,7 +36,7 @@ def _inner_request(raw_request: Request, request: SampleRequest) -> Request:
     """Carries the caller's tracing, priority and rank headers to the handler."""
     headers = raw_request.headers.mutablecopy()
     headers.update(request.headers)
-    del headers["X-Request-Id"]  # Each sample gets an id of its own.
+    del headers["X-Request-Id"]  # Each call gets an id of its own.
     return Request({"type": "http", "headers": headers.raw})
 
 
@@ -60,27 +60,28 @@ class Sampler:
                 HTTPStatus.BAD_REQUEST,
                 f"prompt: {num_tokens} tokens leave no room in a context of {limit}",
             )
-        num_calls = mapping.num_calls(request)
+        num_samples = mapping.num_computed(request)
         queue_size = config.scheduler_config.max_num_queued_reqs
-        if queue_size is not None and num_calls > queue_size:
+        if queue_size is not None and num_samples > queue_size:
             raise SampleError(
                 HTTPStatus.BAD_REQUEST,
                 f"num_samples: more than --max-num-queued-reqs, {queue_size}",
             )
-        self._check_admission(num_calls)
+        self._check_admission(num_samples)
 
     async def sample(self, request: SampleRequest, raw_request: Request) -> Json:
         """Raises `SampleError` alone."""
         inner = _inner_request(raw_request, request)
         prefix = raw_request.headers.get("X-Request-Id") or random_uuid()
         indexes = count()
+        max_n = self._engine.vllm_config.scheduler_config.max_num_seqs
 
         async def generate(body: Json) -> Json:
             body["request_id"] = f"{prefix}-{next(indexes)}"
             return await self._generate(body, inner)
 
         try:
-            return await mapping.sample(request, generate)
+            return await mapping.sample(request, generate, max_n)
         except AbortedError:
             # If a PoC round took the engine, say that: it is worth trying again later.
             self._check_admission(0)
@@ -93,9 +94,9 @@ class Sampler:
                 logger.exception("A sample failed.")
             raise failure from error
 
-    def _check_admission(self, num_calls: int) -> None:
+    def _check_admission(self, num_samples: int) -> None:
         try:
-            self._engine.check_admission(num_calls)
+            self._engine.check_admission(num_samples)
         except GracefulHTTPError as error:
             raise _error(create_error_response(error)) from None
 
