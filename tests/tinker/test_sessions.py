@@ -16,7 +16,7 @@ class Store:
         self.sessions = sessions.Sessions(self.futures, lambda: self.now)
         self.session = self.sessions.create()
 
-    async def start(self, name, result=None, num_samples=1, session=None):
+    async def start(self, name, result=None, num_samples=1, session=None, prompt_len=1):
         """Returns the work: finished with `result`, or else pending."""
         work = asyncio.get_running_loop().create_future()
         if result is not None:
@@ -27,6 +27,7 @@ class Store:
             session_id=session or self.session,
             digest=b"",
             num_samples=num_samples,
+            prompt_len=prompt_len,
         )
         await asyncio.sleep(0)
         return work
@@ -94,6 +95,16 @@ async def test_pending_samples_are_bounded_until_they_end_or_are_dropped(store):
         await store.start("c")
     store.futures.drop("b")
     await store.start("c", num_samples=everything)
+
+
+@on_a_loop
+async def test_pending_prompts_are_bounded_but_any_one_can_run(store):
+    await store.start("a", num_samples=2, prompt_len=futures.MAX_PENDING_TOKENS)
+    with refused(429):
+        await store.start("b")
+    store.futures.drop("a")
+    await store.start("b")
+    await store.start("c")
 
 
 @pytest.mark.parametrize("bound", [("MAX_FUTURES", 2), ("MAX_RESULT_BYTES", 8)])

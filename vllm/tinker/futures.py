@@ -13,6 +13,7 @@ from http import HTTPStatus
 from vllm.tinker.errors import AbortedError, SampleError
 
 MAX_PENDING_SAMPLES = 32_768
+MAX_PENDING_TOKENS = 2**27
 MAX_FUTURES = 100_000
 MAX_RESULT_BYTES = 512 << 20
 IDLE_S = 600.0
@@ -23,6 +24,8 @@ class Future:
     session_id: str
     digest: bytes
     num_samples: int
+    num_tokens: int
+    """Of all its samples' prompts, as each holds a copy."""
     last_used: float
     task: asyncio.Task[None] = field(init=False)
     outcome: bytes | SampleError | None = None
@@ -39,6 +42,7 @@ class Futures:
         # Kept in case the reply was lost, and the first to go. Oldest first.
         self._collected: OrderedDict[str, None] = OrderedDict()
         self._num_pending_samples = 0
+        self._num_pending_tokens = 0
         self._num_bytes = 0
 
     def is_retry(self, request_id: str, digest: bytes) -> bool:
@@ -59,12 +63,14 @@ class Futures:
         session_id: str,
         digest: bytes,
         num_samples: int,
+        prompt_len: int,
     ) -> None:
-        self._make_room(num_samples)
-        future = Future(session_id, digest, num_samples, self._clock())
+        num_tokens = num_samples * prompt_len
+        future = Future(session_id, digest, num_samples, num_tokens, self._clock())
+        self._make_room(future)
         future.task = asyncio.create_task(self._run(request_id, future, work))
         self._futures[request_id] = future
-        self._num_pending_samples += num_samples
+        self._count_pending(future, +1)
 
     async def collect(
         self, request_id: str, wait_s: float
@@ -85,7 +91,7 @@ class Futures:
         self._collected.pop(request_id, None)
         self._num_bytes -= future.num_bytes
         if future.outcome is None:
-            self._num_pending_samples -= future.num_samples
+            self._count_pending(future, -1)
             future.task.cancel()
 
     def drop_where(self, condition: Callable[[Future], bool]) -> None:
@@ -105,8 +111,18 @@ class Futures:
         future.last_used = self._clock()
         return future
 
-    def _make_room(self, num_samples: int) -> None:
-        if self._num_pending_samples + num_samples > MAX_PENDING_SAMPLES:
+    def _count_pending(self, future: Future, sign: int) -> None:
+        self._num_pending_samples += sign * future.num_samples
+        self._num_pending_tokens += sign * future.num_tokens
+
+    def _make_room(self, future: Future) -> None:
+        # One that is over the limit by itself still runs alone, or it would never run.
+        if 0 < self._num_pending_tokens > MAX_PENDING_TOKENS - future.num_tokens:
+            raise SampleError(
+                HTTPStatus.TOO_MANY_REQUESTS,
+                f"more than {MAX_PENDING_TOKENS} prompt tokens would be pending",
+            )
+        if self._num_pending_samples + future.num_samples > MAX_PENDING_SAMPLES:
             raise SampleError(
                 HTTPStatus.TOO_MANY_REQUESTS,
                 f"more than {MAX_PENDING_SAMPLES} samples would be pending",
@@ -129,5 +145,5 @@ class Futures:
             outcome = type(error)(error.status, error.message)
         if self._futures.get(request_id) is future:
             future.outcome, future.last_used = outcome, self._clock()
-            self._num_pending_samples -= future.num_samples
+            self._count_pending(future, -1)
             self._num_bytes += future.num_bytes

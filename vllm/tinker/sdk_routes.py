@@ -182,6 +182,7 @@ async def asample(request: Request) -> Json:
             session_id=session_id,
             digest=digest,
             num_samples=body.num_samples,
+            prompt_len=body.prompt.num_tokens,
         )
     sequence_ids = [f"{request_id}:{index}" for index in range(body.num_samples)]
     return {"request_id": request_id, "sample_sequence_ids": sequence_ids}
