@@ -148,13 +148,17 @@ class Benchmark:
         stock = ROOT / ".venv-stock/bin"
         if not (stock / "vllm").exists():
             sys.exit("The chat benchmark needs the stock baseline: run `make stock`.")
-        print("Chat tokens, 8 requests of 16 in and 32 out")
+        length = self.args.answer_tokens
+        print(f"Chat tokens, 8 requests of 16 in and {length} out")
         servers = {
             "PoC idle": self.server("--enable-poc"),
             "stock": self.server(bin_dir=stock),
         }
         self._versus(
-            servers, lambda server: self.complete(server, 8, 16, 32), 8 * 32, "0.99"
+            servers,
+            lambda server: self.complete(server, 8, 16, length),
+            8 * length,
+            "0.99",
         )
 
     def bfloat16(self) -> None:
@@ -206,6 +210,7 @@ def main() -> None:
     parser.add_argument("--model", default=SMOLLM2["model"])
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--tokens", type=int, default=1024, help="per case and round")
+    parser.add_argument("--answer-tokens", type=int, default=32, help="for chat")
     parser.add_argument("--step-tokens", type=int, default=512)
     args, server_args = parser.parse_known_args()
     getattr(Benchmark(args, server_args), args.name)()

@@ -1,6 +1,7 @@
-"""Check and time PoC's Triton kernels on a GPU: `python benchmarks/gpu_check.py`.
+"""Check the Triton kernels on a GPU, and time PoC's: `python benchmarks/gpu_check.py`.
 
-It needs only torch, numpy and triton, and exits with 1 if any check fails.
+It needs only torch, numpy and triton, and exits with 1 if any check fails. The SM120
+kernels have a script of their own.
 """
 
 import os
@@ -11,13 +12,16 @@ from pathlib import Path
 
 import torch
 
-# Take `vllm.poc` from this checkout, whether or not a vLLM is installed.
+# Take our packages from this checkout, whether or not a vLLM is installed.
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[0] = str(ROOT)
 sys.modules["vllm"] = types.ModuleType("vllm")
 sys.modules["vllm"].__path__ = [str(ROOT / "vllm")]
 
 from benchmarks.kernels import KernelBenchmark  # noqa: E402
+from vllm.perturb import kernels as perturb  # noqa: E402
+from vllm.perturb.kernels import blocks  # noqa: E402
+from vllm.perturb.kernels import twins as perturb_twins  # noqa: E402
 from vllm.poc.gpu_random import direction, mix, pick  # noqa: E402
 from vllm.poc.kernels import Kernels, twins  # noqa: E402
 from vllm.poc.spans import input_spans  # noqa: E402
@@ -45,6 +49,33 @@ def check_inputs(kernels: Kernels, device: torch.device, size: int) -> Checks:
                 f"{name}: 16-bit casts",
                 all(o.equal(outs[0].to(o.dtype)) for o in outs),
             )
+
+
+def check_decode_inputs(kernels: Kernels, device: torch.device, count: int) -> Checks:
+    rows, seeds = torch.randperm(count), torch.randint(2**32, (count,))
+    twin, ours = torch.zeros(count, 3072), torch.zeros(count, 3072, device=device)
+    twins.fill_rows(twin, rows, seeds)
+    kernels.fill_rows(ours, rows.to(device), seeds.to(device))
+    error = float((ours.cpu() - twin).abs().max())
+    yield f"{count} decode inputs: largest error {error:.1e}", error <= 2e-6
+
+
+def check_weight_noise(device: torch.device, rows: int) -> Checks:
+    block = blocks.Block(rows, 1001, 0, 1001, 1, blocks.name_key("weight"), 3, 2002)
+    block = block._replace(col_shift=7)
+    scales = torch.rand(8) + 0.1
+
+    def noisy(kernel: perturb.Backend, base: torch.Tensor) -> torch.Tensor:
+        out = base.clone()
+        noise = blocks.Noise([(2**64 - 1, 0.5), (7, -0.01)], base.device)
+        kernel(out, base, blocks.Plan(base, [block], scales), noise)
+        return out.cpu().view(torch.uint8)
+
+    for dtype in blocks.DTYPES:
+        base = torch.randn(rows, 1001).to(dtype)
+        ours = noisy(perturb.Kernel.for_device(device), base.to(device))
+        same = ours.equal(noisy(perturb_twins.perturb, base))
+        yield f"weight noise {rows} x 1001 {dtype}: bit for bit", same
 
 
 def check_reflection(kernels: Kernels, device: torch.device, rows: int) -> Checks:
@@ -85,6 +116,8 @@ def main() -> None:
     checks = [
         *check_inputs(kernels, device, 1024 * 4096 // shrink + 1),
         *check_reflection(kernels, device, 512 // shrink),
+        *check_decode_inputs(kernels, device, 512 // shrink),
+        *check_weight_noise(device, 512 // shrink),
     ]
     if interpreted:
         print("skip  the pick's order, which only CUDA's topk gives")
