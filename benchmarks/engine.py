@@ -137,7 +137,8 @@ class Benchmark:
         first, second = servers
         with servers[first], servers[second]:
             cases = {name: partial(work, server) for name, server in servers.items()}
-            seconds = interleave(cases, self.args.rounds)
+            # A worker spins for a second after its last step, on the other's core.
+            seconds = interleave(cases, self.args.rounds, rest=1.2)
         for name, values in seconds.items():
             report(name, [amount / value for value in values], "/s")
         report(

@@ -9,11 +9,16 @@ def interleave(
     cases: Mapping[str, Callable[[], object]],
     rounds: int,
     wait: Callable[[], object] = lambda: None,
+    rest: float = 0.0,
 ) -> dict[str, list[float]]:
-    """Seconds per round for each case, after a warm-up. `wait` drains a device."""
+    """Seconds per round for each case, after a warm-up. `wait` drains a device.
+
+    `rest` seconds pass before each case.
+    """
     seconds: dict[str, list[float]] = {name: [] for name in cases}
     for index in range(rounds + 1):
         for name in cases if index % 2 else reversed(list(cases)):
+            time.sleep(rest)
             wait()
             start = time.perf_counter()
             cases[name]()
