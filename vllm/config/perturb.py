@@ -4,13 +4,13 @@ This stands outside `vllm.perturb`, which loads only when perturbation is enable
 """
 
 import argparse
-import os
-from dataclasses import field, fields
+from dataclasses import field
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from vllm import envs
+from vllm.config.flags import Flags
 from vllm.config.utils import config
 
 _VARIABLES = {"scales": "PERTURB_SCALES", "visual": "PERTURB_VISUAL"}
@@ -39,8 +39,7 @@ class PerturbConfig:
     """Seconds for which a switch waits for running requests before it gives up."""
 
 
-def _flag(name: str) -> str:
-    return "--perturb-" + name.replace("_", "-")
+_FLAGS = Flags(PerturbConfig, "perturb", _VARIABLES)
 
 
 def add_settings(group: argparse._ArgumentGroup) -> None:
@@ -53,7 +52,7 @@ def add_settings(group: argparse._ArgumentGroup) -> None:
             kwargs["help"] += f" Unset, it is {kwargs['default']}."
         # Left out unless given, so that a variable can stand in.
         kwargs["default"] = argparse.SUPPRESS
-        group.add_argument(_flag(name), **kwargs)
+        group.add_argument(_FLAGS.flag(name), **kwargs)
 
 
 def add_cli_args(parser: argparse.ArgumentParser) -> None:
@@ -67,30 +66,16 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
     add_settings(group)
 
 
-def _flags(args: argparse.Namespace) -> dict[str, Any]:
-    keys = {f.name: f"perturb_{f.name}" for f in fields(PerturbConfig)}
-    return {name: getattr(args, key) for name, key in keys.items() if key in args}
-
-
 def build(args: argparse.Namespace, saved: dict[str, Any]) -> PerturbConfig:
     """A flag beats a saved setting, which beats a variable."""
-    variables = {n: os.environ[v] for n, v in _VARIABLES.items() if os.environ.get(v)}
-    flags = _flags(args)
-    settings: dict[str, Any] = {**variables, **saved, **flags}
-    try:
-        return PerturbConfig(**settings)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        source = _flag(name) if name in flags else _VARIABLES[name]
-        raise ValueError(f"{source}={first['input']!r}: {first['msg']}") from None
+    return _FLAGS.build(_FLAGS.given(args), _FLAGS.from_variables() | saved)
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
     """Set `args.perturb_config`, and adjust the server's other arguments to it."""
     if not args.enable_perturb:
-        if flags := _flags(args):
-            raise ValueError(f"{_flag(next(iter(flags)))} needs --enable-perturb")
+        if flags := _FLAGS.given(args):
+            raise ValueError(f"{_FLAGS.flag(next(iter(flags)))} needs --enable-perturb")
         return
     if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
         raise ValueError(

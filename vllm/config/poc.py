@@ -5,13 +5,12 @@ This stands outside `vllm.poc`, which loads only when PoC is enabled.
 """
 
 import argparse
-import os
-from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from vllm import envs
+from vllm.config.flags import Flags
 from vllm.config.utils import config
 from vllm.logger import init_logger
 
@@ -103,8 +102,7 @@ class PocConfig:
         return 0.5 if self.priority == "poc" else 0.0
 
 
-def _flag(name: str) -> str:
-    return "--poc-" + name.replace("_", "-")
+_FLAGS = Flags(PocConfig, "poc", _VARIABLES)
 
 
 def add_cli_args(parser: argparse.ArgumentParser) -> None:
@@ -124,19 +122,7 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
             kwargs["help"] += f" Variable: {_VARIABLES[name]}."
         # Left out unless given, so that a variable can stand in.
         kwargs["default"] = argparse.SUPPRESS
-        group.add_argument(_flag(name), **kwargs)
-
-
-def _build(flags: dict[str, Any], profile: dict[str, Any]) -> PocConfig:
-    variables = {n: os.environ[v] for n, v in _VARIABLES.items() if os.environ.get(v)}
-    settings: dict[str, Any] = {**profile, **variables, **flags}
-    try:
-        return PocConfig(**settings)
-    except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
-        source = _flag(name) if name in flags else _VARIABLES[name]
-        raise ValueError(f"{source}={first['input']!r}: {first['msg']}") from None
+        group.add_argument(_FLAGS.flag(name), **kwargs)
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
@@ -147,16 +133,16 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
     if profile and args.worker_extension_cls == _GONKA_WORKER_EXTENSION:
         args.worker_extension_cls = ""
 
-    given = {f.name: f"poc_{f.name}" for f in fields(PocConfig)}
-    flags = {name: getattr(args, key) for name, key in given.items() if key in args}
+    flags = _FLAGS.given(args)
     enabled = args.enable_poc
     if enabled is None:
         enabled = bool(profile) or envs.VLLM_ENABLE_POC
         if flags and not enabled:
-            raise ValueError(f"{_flag(next(iter(flags)))} needs --enable-poc")
+            raise ValueError(f"{_FLAGS.flag(next(iter(flags)))} needs --enable-poc")
     if not enabled:
         return
-    args.poc_config = _build(flags, {"priority": "poc"} if profile else {})
+    defaults = {"priority": "poc"} if profile else {}
+    args.poc_config = _FLAGS.build(flags, defaults | _FLAGS.from_variables())
 
     if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
         raise ValueError("PoC needs the Python HTTP server, not --grpc or the Rust one")
