@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -96,16 +96,19 @@ class Oracle:
             auto = transformers.AutoModelForImageTextToText
         self.model = auto.from_pretrained(model, dtype=torch.float32).eval()
         self.decoder = self.model.get_decoder()
+        # The prefill scheme looks for layers only here, so it leaves wrappers alone.
+        paths = {"model.layers", "transformer.h", "layers"}
+        self.prefill_reflects = bool(paths & dict(self.model.named_modules()).keys())
 
     @contextmanager
-    def _reflecting(self, block_hash):
+    def _reflecting(self, prefix):
         def hook(index, layer, args, output):
-            text = f"{block_hash}_layer_{index}_householder"
+            text = f"{prefix}_layer_{index}_householder"
             if isinstance(output, tuple):
                 return (reflect(output[0], text), *output[1:])
             return reflect(output, text)
 
-        with ExitStack() as hooks, torch.no_grad():
+        with ExitStack() as hooks:
             for index, layer in enumerate(self.decoder.layers):
                 hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
             yield
@@ -114,6 +117,7 @@ class Oracle:
         size = seq_len * self.decoder.config.hidden_size
         return torch.from_numpy(inputs(text, size, stronger)).view(1, seq_len, -1)
 
+    @torch.no_grad()
     def artifacts(
         self, nonces, block_hash, public_key, seq_len, k_dim=12, poc_stronger_rng=False
     ):
@@ -121,7 +125,9 @@ class Oracle:
         for nonce in nonces:
             text = f"{block_hash}_{public_key}_nonce{nonce}"
             embeds = self._embeds(text, seq_len, poc_stronger_rng)
-            with self._reflecting(block_hash):
+            with (
+                self._reflecting(block_hash) if self.prefill_reflects else nullcontext()
+            ):
                 states = self.decoder(inputs_embeds=embeds, use_cache=False)[0]
             vector = project(states[0, -1], block_hash, public_key, nonce, k_dim)
             text = base64.b64encode(vector.numpy().astype("<f2").tobytes()).decode()
@@ -142,18 +148,29 @@ class Oracle:
                 modes.enter_context(_SeededGate(weight, logits))
             yield
 
-    def chain(self, nonce, block_hash, public_key, seq_len, max_tokens, claimed=None):
+    @torch.no_grad()
+    def chain(
+        self,
+        nonce,
+        block_hash,
+        public_key,
+        seq_len,
+        max_tokens,
+        claimed=None,
+        per_nonce_reflection=False,
+    ):
         """The points that were fed, our own or else `claimed`, and their margins."""
         text = f"{block_hash}_{public_key}_nonce{nonce}"
         embeds, cache = self._embeds(text, seq_len), None
         pick_seed = seed(f"{block_hash}_{public_key}_nonce_{nonce}_pick_256_decode0")
+        prefix = f"{block_hash}_nonce{nonce}" if per_nonce_reflection else block_hash
         points, margins = [], []
         for step in range(max_tokens + 1):
             if step:
                 seeded = partial(step_seed, seed(text), points[-1], step)
                 embeds = torch.from_numpy(normal(seeded(0x0D), embeds.shape[-1]))
                 embeds, pick_seed = embeds.view(1, 1, -1), seeded(0x91)
-            with self._reflecting(block_hash), self._routing(block_hash, nonce, step):
+            with self._reflecting(prefix), self._routing(block_hash, nonce, step):
                 output = self.decoder(inputs_embeds=embeds, cache=cache, use_cache=True)
             cache = output.cache
             q = picked(output.last_hidden_state[0, -1], pick_seed, 256)
