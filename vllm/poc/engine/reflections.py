@@ -1,9 +1,10 @@
 """Find a model's decoder layers, and reflect their outputs during a PoC step."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,19 +20,21 @@ from vllm.utils import torch_utils
 
 _CONTEXT_KEY = "poc"
 _NUM_CACHED_BLOCKS = 4
+_PREFILL_LAYER_PATHS = ("model.layers", "transformer.h", "layers")
 
 
 def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
     """This rank's decoder layers, by their index in the whole model.
 
     They are the one list of that length that owns KV cache or recurrent state, which
-    sets them apart from a vision tower or a list of experts.
+    sets them apart from a vision tower or a list of experts. A model may keep several
+    lists of the same layers, and those count as one.
     """
-    lists = {
-        name: module
-        for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) == num_layers
-    }
+    names: dict[tuple[nn.Module, ...], str] = {}
+    for name, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == num_layers:
+            names.setdefault(tuple(module), name)
+    lists = {name: nn.ModuleList(layers) for layers, name in names.items()}
     if len(lists) > 1:
         lists = {
             name: module
@@ -45,6 +48,18 @@ def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
         )
     [layers] = lists.values()
     return {i: m for i, m in enumerate(layers) if not isinstance(m, PPMissingLayer)}
+
+
+def reflects_in_prefill(model: nn.Module) -> bool:
+    """The prefill scheme reflects only layers at the paths that the network looks in.
+
+    That leaves out multimodal wrappers. The decode scheme reflects every model.
+    """
+    for path in _PREFILL_LAYER_PATHS:
+        with suppress(AttributeError):
+            attrgetter(path)(model)
+            return True
+    return False
 
 
 @dataclass
@@ -103,17 +118,21 @@ class Reflections:
         self._kernels = kernels
 
         @lru_cache(_NUM_CACHED_BLOCKS)
-        def vectors(block_hash: str) -> dict[torch.dtype, torch.Tensor]:
+        def vectors(block_hash: str | None) -> dict[torch.dtype, torch.Tensor]:
             # Made on the host, so that every rank and GPU model gets the same bits.
-            layer_seeds = [seeds.layer_seed(block_hash, index) for index in layers]
-            exact = direction(torch.tensor(layer_seeds, device="cpu"), hidden_size)
+            exact = torch.zeros(
+                len(layers), hidden_size, dtype=torch.float32, device="cpu"
+            )
+            if block_hash is not None:  # A zero vector reflects nothing.
+                layer_seeds = [seeds.layer_seed(block_hash, index) for index in layers]
+                exact = direction(torch.tensor(layer_seeds, device="cpu"), hidden_size)
             exact = torch_utils.async_tensor_h2d(exact, device)
             return {dtype: exact.to(dtype), torch.float32: exact}
 
         self._vectors = vectors
 
     @contextmanager
-    def applied(self, block_hash: str) -> Iterator[None]:
+    def applied(self, block_hash: str | None) -> Iterator[None]:
         """Hook the layers for one forward pass. Chat never meets a hook."""
         step = _Step(self._kernels, self._vectors(block_hash))
         get_forward_context().additional_kwargs[_CONTEXT_KEY] = step

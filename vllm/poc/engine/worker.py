@@ -16,7 +16,7 @@ from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.poc import chain
 from vllm.poc.engine.compiled import compile_for_poc
 from vllm.poc.engine.decode import ROWS_SCORED_AT_ONCE, DecodeStep
-from vllm.poc.engine.reflections import Reflections, find_layers
+from vllm.poc.engine.reflections import Reflections, find_layers, reflects_in_prefill
 from vllm.poc.engine.refusals import check_model
 from vllm.poc.engine.routing import Gates, MissedGateError
 from vllm.poc.gpu_random import mix
@@ -48,6 +48,7 @@ class PocWorker:
         self._reflections = Reflections(
             layers, self._hidden_size, runner.device, self._dtype, self._kernels
         )
+        self._reflects_in_prefill = reflects_in_prefill(runner.model)
         self._nonces: dict[str, NonceParams] | None = None
         self._gates = Gates(layers.values(), runner.device)
         self._stage = get_pp_group().rank_in_group
@@ -70,6 +71,11 @@ class PocWorker:
             self._kernels.name,
             len(layers),
             "compiled" if compiled else "eager",
+        )
+        logger.info(
+            "PoC reflects the layers of %s in %s",
+            type(runner.model).__name__,
+            "both schemes" if self._reflects_in_prefill else "the decode scheme only",
         )
 
     @property
@@ -135,8 +141,9 @@ class PocWorker:
         if self._runner.is_first_pp_rank:
             inputs["inputs_embeds"] = self._embeddings(nonces, batch)
         routes = decode.route_hashes(self._stage) if decode and self._gates else None
+        reflects = decode is not None or self._reflects_in_prefill
         with (
-            self._reflections.applied(nonces[0].block_hash),
+            self._reflections.applied(nonces[0].block_hash if reflects else None),
             self._gates.applied(routes),
         ):
             return model(**inputs)
