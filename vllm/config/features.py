@@ -12,6 +12,8 @@ class Features:
 
     strict_seeds: bool = False
     """Refuse seeds outside [0, 2**32), for fleets that mix engines."""
+    strict_schemas: bool = False
+    """Refuse a JSON schema with a keyword that the grammar would not enforce."""
     enable_replay: bool = False
     """Serve inference replay on /v1/chat/completions, and give logprobs' tokens as
     decimal ids. VLLM_POC_PROFILE=gonka turns it on."""

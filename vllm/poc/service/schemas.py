@@ -93,6 +93,13 @@ class WorkRequest(Body):
     batch_size: Annotated[int, Field(strict=True, ge=0)] | None = None
     url: Annotated[str, Field(max_length=MAX_URL_LENGTH)] = ""
     poc_stronger_rng: StrictBool = False
+    per_nonce_reflection: StrictBool = False
+
+    @model_validator(mode="after")
+    def _only_decoding_reflects_per_nonce(self) -> Self:
+        if self.per_nonce_reflection and not self.params.decodes:
+            raise ValueError("per_nonce_reflection needs the decode scheme")
+        return self
 
     def identifiers(self) -> dict[str, Any]:
         """What every callback starts with."""
@@ -116,6 +123,12 @@ class RoundRequest(WorkRequest):
             raise ValueError("group_id must be below n_groups")
         if not self.nonces():
             raise ValueError(f"node_id + group_id * node_count exceeds {MAX_NONCE}")
+        return self
+
+    @model_validator(mode="after")
+    def _shares_reflections(self) -> Self:
+        if self.per_nonce_reflection:
+            raise ValueError("per_nonce_reflection is for /generate, not for a round")
         return self
 
 
