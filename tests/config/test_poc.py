@@ -1,4 +1,5 @@
 import pickle
+import re
 from dataclasses import fields
 
 import pytest
@@ -87,7 +88,30 @@ def test_a_bad_setting_is_named(parse, argv, env, message):
         parse(*argv, **env)
 
 
-def test_every_flag_is_documented():
+def test_every_flag_has_a_documented_variable_that_does_the_same(parse):
     manual = (ROOT / "docs/settings.md").read_text()
-    flags = [f"`--poc-{field.name.replace('_', '-')}`" for field in fields(PocConfig)]
-    assert [flag for flag in flags if flag not in manual] == []
+    variables = dict(re.findall(r"^\| `--poc-([\w-]+)` \| `(\w+)`", manual, re.M))
+    assert set(variables) == {f.name.replace("_", "-") for f in fields(PocConfig)}
+    texts = dict.fromkeys(variables, "4097") | {
+        "priority": "poc",
+        "share": "0.25",
+        "k-dim": "8",
+        "decode-validation": "stepwise",
+        "decode-recheck": "2",
+        "callback-allowed-hosts": "api, 10.0.0.0/8 ::1",
+        "compile": "0",
+    }
+    flags = [
+        f"--poc-{k}={v}"
+        for k, v in texts.items()
+        if k not in ("compile", "callback-allowed-hosts")
+    ]
+    flags += [
+        "--no-poc-compile",
+        "--poc-callback-allowed-hosts",
+        "api",
+        "10.0.0.0/8",
+        "::1",
+    ]
+    by_flag = parse("--enable-poc", *flags)
+    assert parse("--enable-poc", **{variables[k]: texts[k] for k in texts}) == by_flag

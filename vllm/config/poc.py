@@ -5,11 +5,13 @@ This stands outside `vllm.poc`, which loads only when PoC is enabled.
 """
 
 import argparse
+from dataclasses import fields
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from vllm import envs
+from vllm.config import gonka
 from vllm.config.flags import Flags
 from vllm.config.utils import config
 from vllm.logger import init_logger
@@ -26,18 +28,12 @@ MAX_DECODE_STEPS = 4096
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
-_VARIABLES = {
+# The names that hosts already use. Any other setting's variable is POC_ and its name.
+_NETWORK_VARIABLES = {
     "batch_size": "POC_BATCH_SIZE_DEFAULT",
-    "max_queued_nonces": "POC_MAX_QUEUED_NONCES",
     "result_ttl": "POC_GENERATE_RESULT_TTL_SEC",
     "callback_interval": "POC_CALLBACK_INTERVAL_SEC",
-    "callback_max_retries": "POC_CALLBACK_MAX_RETRIES",
-    "callback_max_concurrent": "POC_CALLBACK_MAX_CONCURRENT",
-    "callback_queue_size": "POC_CALLBACK_QUEUE_SIZE",
-    "callback_max_artifacts": "POC_CALLBACK_MAX_ARTIFACTS",
 }
-# The node manager names this class, which belongs to the network's own engine.
-_GONKA_WORKER_EXTENSION = "gonka_poc.worker.PoCWorkerExtension"
 
 
 @config
@@ -90,6 +86,12 @@ class PocConfig:
     """Host names, addresses or CIDR ranges that callbacks may go to. Unset, any host
     that is not link-local may receive them."""
 
+    @field_validator("callback_allowed_hosts", mode="before")
+    @classmethod
+    def _split(cls, value: object) -> object:
+        """A variable holds the list as one text."""
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
     @staticmethod
     def of(vllm_config: "VllmConfig") -> "PocConfig":
         assert vllm_config.poc_config is not None, "PoC is not enabled"
@@ -102,6 +104,10 @@ class PocConfig:
         return 0.5 if self.priority == "poc" else 0.0
 
 
+_VARIABLES = {
+    field.name: _NETWORK_VARIABLES.get(field.name, f"POC_{field.name.upper()}")
+    for field in fields(PocConfig)
+}
 _FLAGS = Flags(PocConfig, "poc", _VARIABLES)
 
 
@@ -118,25 +124,22 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
     for name, kwargs in get_kwargs(PocConfig).items():
         if kwargs["default"] is not None:
             kwargs["help"] += f" Unset, it is {kwargs['default']}."
-        if name in _VARIABLES:
-            kwargs["help"] += f" Variable: {_VARIABLES[name]}."
+        kwargs["help"] += f" Variable: {_VARIABLES[name]}."
         # Left out unless given, so that a variable can stand in.
         kwargs["default"] = argparse.SUPPRESS
         group.add_argument(_FLAGS.flag(name), **kwargs)
+    gonka.add_cli_args(parser)
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
     """Set `args.poc_config`, and adjust the server's other arguments to it."""
-    profile = envs.VLLM_POC_PROFILE
-    if profile not in ("", "gonka"):
-        raise ValueError(f"VLLM_POC_PROFILE must be 'gonka' or unset, not {profile!r}")
-    if profile and args.worker_extension_cls == _GONKA_WORKER_EXTENSION:
-        args.worker_extension_cls = ""
+    if profile := gonka.is_on():
+        gonka.resolve_cli_args(args)
 
     flags = _FLAGS.given(args)
     enabled = args.enable_poc
     if enabled is None:
-        enabled = bool(profile) or envs.VLLM_ENABLE_POC
+        enabled = profile or envs.VLLM_ENABLE_POC
         if flags and not enabled:
             raise ValueError(f"{_FLAGS.flag(next(iter(flags)))} needs --enable-poc")
     if not enabled:

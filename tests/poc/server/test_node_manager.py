@@ -9,6 +9,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
+from tests.config.test_gonka import IMAGE_FLAGS, IMAGE_VARIABLES
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.oracle import Oracle
@@ -26,20 +27,10 @@ INFERENCE_ROUTES = [
 ]
 
 
-def managed(model, **env):
-    command = [
-        *(
-            "python",
-            "-m",
-            "vllm.entrypoints.openai.api_server",
-            "--model",
-            model,
-            *SMALL,
-        ),
-        *("--scheduling-policy", "priority"),
-        *("--worker-extension-cls", "gonka_poc.worker.PoCWorkerExtension"),
-    ]
-    env |= {"VLLM_POC_PROFILE": "gonka", "POC_CALLBACK_INTERVAL_SEC": "600"}
+def managed(model, module="vllm.poc.mlnode", **env):
+    command = ["python", "-m", module, "--model", model, *SMALL, *IMAGE_FLAGS]
+    command += ["--scheduling-policy", "priority"]
+    env |= IMAGE_VARIABLES | {"POC_CALLBACK_INTERVAL_SEC": "600"}
     return Server(model, command=command, env=ONE_PROCESS | env)
 
 
@@ -47,6 +38,10 @@ def managed(model, **env):
 def server(tiny_model):
     with managed(tiny_model("llama"), VLLM_KEEP_ALIVE_ON_ENGINE_DEATH="1") as running:
         yield running
+
+
+def test_the_old_runners_variable_is_dropped_with_a_warning(server):
+    assert "Ignoring VLLM_USE_V2_MODEL_RUNNER='0'" in server.log
 
 
 def test_a_round_aborts_chat_and_turns_it_away_until_it_ends(server, tiny_model):
@@ -106,7 +101,10 @@ def test_validation_gets_its_share_of_a_full_engine_and_aborts_no_chat(server):
 def test_sigint_during_a_round_delivers_and_exits_and_a_restart_validates(
     server, tiny_model, receiver
 ):
-    with managed(tiny_model("llama")) as first, ThreadPoolExecutor(1) as pool:
+    # Upstream's module with the profile, as hosts may also start it.
+    module = "vllm.entrypoints.openai.api_server"
+    first = managed(tiny_model("llama"), module, VLLM_POC_PROFILE="gonka")
+    with first, ThreadPoolExecutor(1) as pool:
         first.ok(f"{POW}/init/generate", first.body(url=receiver.url))
         body = first.body(nonces=list(range(50_000)), wait=True)
         waited = pool.submit(first.post, f"{POW}/generate", body)

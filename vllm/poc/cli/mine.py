@@ -174,7 +174,9 @@ def _save(args: Namespace, challenge: Challenge, miner: Miner, source: str) -> R
         "generated_at": datetime.now(UTC).isoformat(timespec="seconds"),
         "encoding": artifacts.encoding(k_dim),
     }
-    header |= challenge.stated() | ({"decode": True} if challenge.decode else {})
+    header |= challenge.stated()
+    if challenge.decode:
+        header |= {"decode": True, "scheme": "decode"}
     writing.write(args.output, header | miner.weights, kept, challenge.decode)
     fields = {
         "output": str(args.output),

@@ -1,0 +1,101 @@
+"""What `VLLM_POC_PROFILE=gonka` makes of a launch that was written for the network's
+own engine, so that one node configuration starts either engine.
+"""
+
+import argparse
+import os
+from typing import TYPE_CHECKING, Any
+
+from vllm import envs
+from vllm.logger import init_logger
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+logger = init_logger(__name__)
+
+_WORKER_EXTENSION = "gonka_poc.worker.PoCWorkerExtension"
+_OLD_RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
+# The network's images set these, and neither its vLLM release nor ours reads them.
+_UNREAD_VARIABLES = (
+    "VLLM_MQ_MAX_CHUNKS",
+    "VLLM_PYTHON_PATH",
+    "VLLM_RUNNER_TIMEOUT",
+    "VLLM_USE_FLASHINFER_MOE_FP4",
+    "VLLM_USE_FLASHINFER_MOE_FP8",
+)
+_FORCE_MQA = "sparse_mla_force_mqa"
+
+
+def is_on() -> bool:
+    profile = envs.VLLM_POC_PROFILE
+    if profile not in ("", "gonka"):
+        raise ValueError(f"VLLM_POC_PROFILE must be 'gonka' or unset, not {profile!r}")
+    return bool(profile)
+
+
+def add_cli_args(parser: argparse.ArgumentParser) -> None:
+    if envs.VLLM_POC_PROFILE != "gonka":
+        return
+    parser.add_argument("--gonka-poc-block-prefixes", nargs="*", help=argparse.SUPPRESS)
+
+    # Once parsed, a `false` that the host wrote looks the same as the default, so the
+    # flag's text is kept too.
+    action: Any = parser._option_string_actions["--attention-config"]
+    parse, texts = action.type, []
+
+    def parse_and_keep(text: str) -> Any:
+        texts[:] = [text]
+        return parse(text)
+
+    action.type = parse_and_keep
+    parser.set_defaults(attention_config_texts=texts)
+
+
+def resolve_cli_args(args: argparse.Namespace) -> None:
+    """Drop what only the network's engine understands."""
+    if args.worker_extension_cls == _WORKER_EXTENSION:
+        args.worker_extension_cls = ""
+    for name in _UNREAD_VARIABLES:
+        os.environ.pop(name, None)
+    if (value := os.environ.pop(_OLD_RUNNER, "1")) != "1":
+        logger.warning(
+            "Ignoring %s=%r: this vLLM has only the V2 model runner.",
+            _OLD_RUNNER,
+            value,
+        )
+    if args.gonka_poc_block_prefixes is not None:
+        logger.info(
+            "Ignoring --gonka-poc-block-prefixes: a round closes every inference route."
+        )
+    if not isinstance(args.additional_config, dict):
+        return
+    extra = args.additional_config = dict(args.additional_config)
+    if extra.pop("gonka_poc", None):
+        logger.info(
+            "Ignoring gonka_poc in --additional-config: each request gives its own "
+            "lengths, and the engine sizes its batches."
+        )
+    if args.attention_config_texts and _FORCE_MQA in args.attention_config_texts.pop():
+        extra[_FORCE_MQA] = args.attention_config.sparse_mla_force_mqa
+
+
+def choose_kernels(config: "VllmConfig") -> None:
+    """Give GLM the prefill kernels that the network's validators run.
+
+    The newer ones round differently, which more than doubles the decode points that
+    differ from theirs. A setting of the host's own stands.
+    """
+    extra = config.additional_config
+    if not (is_on() and isinstance(extra, dict)):
+        return
+    force_mqa = extra.pop(_FORCE_MQA, True)
+    if any(name.startswith("Glm5Next") for name in config.model_config.architectures):
+        config.attention_config.sparse_mla_force_mqa = force_mqa
+        backend = extra.setdefault("kda_prefill_backend", "triton")
+        logger.info(
+            "GLM runs with kda_prefill_backend=%s and %s=%s.",
+            backend,
+            _FORCE_MQA,
+            force_mqa,
+        )
