@@ -12,6 +12,10 @@ from tests.support.receiver import wait_until
 PROMPT = [5, 17, 99, 3, 250, 41, 8]
 # Float32 margins of two engines differ by this at most.
 MARGIN_TOLERANCE = 1e-4
+# What the network asks for in each scheme, and a context that holds it.
+NETWORK_PREFILL = {"seq_len": 1024}
+NETWORK_DECODE = {"seq_len": 256, "max_tokens": 256}
+NETWORK_CONTEXT = "--max-model-len=1280"
 
 
 def assert_matches_oracle(server, oracle, nonces, tolerance=TOLERANCE, **challenge):
@@ -127,3 +131,56 @@ def assert_chain_survives_preemption(server, oracle, max_tokens, num_slots=4):
         if server.metric("vllm:poc_preemptions_total") > preemptions:
             return
     raise AssertionError("chat never preempted a nonce")
+
+
+def long_prompt(length):
+    """Of tokens from 3 to 202."""
+    return [3 + (7 * index + index // 200) % 200 for index in range(length)]
+
+
+def assert_right_past_block_and_chunk_sizes(server, oracle):
+    """Both schemes and chat, across a KV block, a scan's chunk and a window."""
+    assert_matches_oracle(server, oracle, [7], seq_len=600)
+    # Its steps cross position 256, where a block ends.
+    assert_decodes_like_the_oracle(server, oracle, [7], seq_len=253, max_tokens=6)
+    # The later ones start from blocks or states that the prefix cache kept.
+    for prompt in map(long_prompt, (300, 600, 300)):
+        assert server.greedy(prompt, 3) == oracle.greedy(prompt, 3)
+
+
+def assert_right_at_the_networks_sizes(server, oracle):
+    assert_matches_oracle(server, oracle, [0, 1], **NETWORK_PREFILL)
+    [mined] = server.generate([0], decode=True, **NETWORK_DECODE)
+    assert_chains_are_the_oracles(oracle, [mined], **NETWORK_DECODE)
+    assert len(set(mined["k_points_steps"])) == 16
+    # A validator takes all 512 positions in one pass.
+    test = {"dist_threshold": 1.5}
+    verdict = server.validate([mined], decode=True, stat_test=test, **NETWORK_DECODE)
+    assert verdict["per_nonce"][0]["mismatch_margin_max"] < MARGIN_TOLERANCE
+
+
+def ask_every_kind_of_sampling(server):
+    """Alone and in a batch, since a compiler treats a size of one apart."""
+    kinds = [
+        {"logprobs": 0},
+        {"logprobs": 5, "prompt_logprobs": 2},
+        {"temperature": 0.7, "min_p": 0.1, "top_p": 0.9, "top_k": 9, "seed": 1},
+        {"repetition_penalty": 1.1, "logit_bias": {"5": 1}, "min_tokens": 1},
+        {"structured_outputs": {"regex": "[a-z]{9}"}},
+    ]
+    for fields in kinds:
+        for prompts in ([PROMPT[:1]], [PROMPT] * 3):
+            server.ok("/v1/completions", server.completion(prompts, 2, **fields))
+
+
+def assert_chats_nan_stays_its_own(server, oracle, nan_token):
+    """The prompts that meet NaN go on to fill the cache of a small server."""
+    nonces, finite = range(6), long_prompt(257)
+    for index in range(4):
+        prompt = [*finite, nan_token, *long_prompt(200 + index)]
+        body = server.completion(prompt, 1, cache_salt=str(index) if index else None)
+        assert server.ok("/v1/completions", body)["choices"][0]["token_ids"] == [0]
+    for prompt in (finite, PROMPT, PROMPT[:1]):
+        assert server.greedy(prompt, 4) == oracle.greedy(prompt, 4)
+    for seq_len in (1, 2, 33):
+        assert_matches_oracle(server, oracle, nonces, seq_len=seq_len)

@@ -1,10 +1,14 @@
 """Tiny random checkpoints of each kind of architecture."""
 
+import shutil
+
 import tokenizers
 import torch
 import transformers as hf
+from safetensors.torch import load_file, save_file
 
 VOCAB_SIZE = 256
+EMBEDDINGS = "model.embed_tokens.weight"
 _COMMON = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 256,  # The least that the decode scheme takes.
@@ -119,4 +123,13 @@ def save(family, path):
                     weight.data += 0.3 * torch.randn_like(weight)
         model.save_pretrained(path)
         _tokenizer().save_pretrained(path)
+    return str(path)
+
+
+def with_nan(source, path, name, rows=...):
+    """A copy of a checkpoint in which those rows of one tensor are NaN."""
+    shutil.copytree(source, path)
+    tensors = load_file(path / "model.safetensors")
+    tensors[name][rows] = torch.nan
+    save_file(tensors, path / "model.safetensors", {"format": "pt"})
     return str(path)

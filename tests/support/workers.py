@@ -12,6 +12,9 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 
 class CountingWorker(CPUWorker):
+    def num_compilations(self):
+        return {"frames": len(get_compilation_metrics())}
+
     def num_graphs(self):
         # Not upstream's small compiled helpers. Transformers wraps its `forward`.
         files = [

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.support import checks
+from tests.support import checks, tiny_models
 from tests.support.oracle import Oracle
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
@@ -26,16 +26,34 @@ def check(server, receiver):
 @pytest.mark.parametrize(
     ("family", "args"),
     [
-        ("minimax_m2", []),
         ("deepseek_v3", []),
         ("gemma3", []),
-        ("granite_hybrid", ["--enable-prefix-caching"]),
         ("llava", ["--language-model-only"]),
     ],
 )
 def test_model_family(tiny_model, receiver, family, args):
     with Server(tiny_model(family), *POC, *args, env=ONE_PROCESS) as server:
-        check(server, receiver)
+        checks.assert_right_past_block_and_chunk_sizes(server, check(server, receiver))
+
+
+def test_minimax_at_the_networks_sizes(tiny_model, receiver):
+    args = [*POC, checks.NETWORK_CONTEXT]
+    with Server(tiny_model("minimax_m2"), *args, env=ONE_PROCESS) as server:
+        oracle = check(server, receiver)
+        checks.assert_right_past_block_and_chunk_sizes(server, oracle)
+        checks.assert_right_at_the_networks_sizes(server, oracle)
+
+
+def test_a_mamba_hybrid_also_after_nan(tiny_model, receiver, tmp_path):
+    source = tiny_model("granite_hybrid")
+    model = tiny_models.with_nan(source, tmp_path / "m", tiny_models.EMBEDDINGS, 255)
+    # Steps long enough to hold a state checkpoint.
+    args = ["--poc-step-tokens=512", "--enable-prefix-caching"]
+    with Server(model, *POC, *args, env=ONE_PROCESS) as server:
+        oracle = check(server, receiver)
+        checks.assert_right_past_block_and_chunk_sizes(server, oracle)
+        assert server.metric("vllm:prefix_cache_hits_total") > 0
+        checks.assert_chats_nan_stays_its_own(server, oracle, 255)
 
 
 @pytest.mark.parametrize(
@@ -51,9 +69,12 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
     env = INSPECTED | {"VLLM_DISABLE_COMPILE_CACHE": "1"}
     with Server(tiny_model(family), *POC, *args, env=env) as server:
         assert server.rpc("num_graphs") == {"chat": 1, "poc": 1}
+        at_start = server.rpc("num_compilations")
         oracle = check(server, receiver)
         checks.assert_matches_oracle(server, oracle, [5], seq_len=1, block_hash="new")
-        assert server.rpc("num_graphs") == {"chat": 1, "poc": 1}
+        checks.assert_right_past_block_and_chunk_sizes(server, oracle)
+        checks.ask_every_kind_of_sampling(server)
+        assert server.rpc("num_compilations") == at_start
 
 
 @pytest.mark.parametrize(
@@ -80,7 +101,7 @@ def test_data_parallel(tiny_model, receiver, family):
         assert "so one API server runs" in server.log
         # One nonce leaves the other rank idle; with MoE it must still take part.
         checks.assert_matches_oracle(server, Oracle(server.model), [11], seq_len=75)
-        check(server, receiver)
+        checks.assert_right_past_block_and_chunk_sizes(server, check(server, receiver))
         for engine in "01":
             assert server.metric("vllm:iteration_tokens_total_count", engine=engine) > 0
 

@@ -1,0 +1,57 @@
+"""What one request leaves behind, in the KV cache or the compiler, costs no other."""
+
+import pytest
+from numpy import isfinite
+
+from tests.support import checks, tiny_models
+from tests.support.client import POW
+from tests.support.oracle import Oracle, vector
+from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
+
+CLEARING = "KV blocks are now cleared"
+# So few that every block is used again.
+BLOCKS = ["--block-size=32", "--num-gpu-blocks-override=80"]
+
+
+@pytest.fixture(scope="module")
+def server(tiny_model, tmp_path_factory):
+    path = tmp_path_factory.mktemp("nan") / "model"
+    model = tiny_models.with_nan(tiny_model("qwen3"), path, tiny_models.EMBEDDINGS, 255)
+    args = ["--enable-poc", "--worker-cls=tests.support.workers.CountingWorker"]
+    with Server(model, *args, *BLOCKS, env=INSPECTED | ONE_PROCESS) as running:
+        yield running
+
+
+def test_chat_that_meets_nan_spoils_neither_chat_nor_nonces(server):
+    oracle = Oracle(server.model)
+    assert server.greedy(checks.PROMPT, 4) == oracle.greedy(checks.PROMPT, 4)
+    assert CLEARING not in server.log
+    checks.assert_chats_nan_stays_its_own(server, oracle, 255)
+    assert CLEARING in server.log
+
+    # The prefix cache works again afterwards.
+    hits = server.metric("vllm:prefix_cache_hits_total")
+    server.greedy(checks.long_prompt(257), 1)
+    assert server.metric("vllm:prefix_cache_hits_total") == hits + 256
+
+
+def test_an_eager_server_compiles_nothing(server):
+    checks.ask_every_kind_of_sampling(server)
+    assert server.rpc("num_compilations") == {"frames": 0}
+
+
+@pytest.mark.slow
+def test_nonces_that_meet_nan_spoil_no_later_ones(tiny_model, tmp_path):
+    """On the GPU runner. A nonce is NaN if a token of it reaches one expert."""
+    name = "model.layers.2.mlp.experts.3.down_proj.weight"
+    model = tiny_models.with_nan(tiny_model("qwen3_moe"), tmp_path / "model", name)
+    args = ["--max-model-len=128", "--num-gpu-blocks-override=9"]
+    args += ["--enable-poc", "--poc-step-tokens=32"]
+    with Server(model, *BLOCKS, *args, env=INTERPRETED | ONE_PROCESS) as server:
+        long = server.body(nonces=[*range(4)], seq_len=32, wait=True)
+        assert server.post(f"{POW}/generate", long).status_code == 503
+        short = {"block_hash": "block", "public_key": "key", "seq_len": 2}
+        expected = Oracle(model).artifacts(range(12), **short)
+        finite = [a["nonce"] for a in expected if isfinite(vector(a)).all()]
+        assert 0 < len(finite) < 12
+        assert [a["nonce"] for a in server.generate(range(12), **short)] == finite
