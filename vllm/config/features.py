@@ -1,9 +1,16 @@
-"""The fork's switches that the engine itself reads.
+"""The fork's part of `VllmConfig` and of `EngineArgs`, which inherit from these.
 
-They are fields of `EngineArgs` too, so `LLM(model, strict_seeds=True)` works.
+The switches are fields of `EngineArgs`, so `LLM(model, strict_seeds=True)` works.
 """
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
+from typing import TYPE_CHECKING, Any
+
+from vllm.config.perturb import PerturbConfig
+from vllm.config.poc import PocConfig
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
 @dataclass(kw_only=True)
@@ -23,3 +30,31 @@ class Features:
 
     def only_features(self) -> "Features":
         return Features(**{f.name: getattr(self, f.name) for f in fields(Features)})
+
+
+@dataclass(kw_only=True)
+class ForkConfig:
+    poc_config: PocConfig | None = None
+    """Proof of Compute's settings, if it is enabled."""
+    perturb_config: PerturbConfig | None = None
+    """Weight perturbation's settings, if it is enabled."""
+    features: Features = field(default_factory=Features)
+    """The fork's other switches."""
+
+
+@dataclass(kw_only=True)
+class ForkArgs(Features):
+    poc_config: PocConfig | None = None
+    perturb_config: PerturbConfig | None = None
+
+    def fork_config(self) -> dict[str, Any]:
+        """The fields of `ForkConfig` that `VllmConfig` is made with."""
+        return {"features": self.only_features(), "perturb_config": self.perturb_config}
+
+    def with_poc(self, config: "VllmConfig") -> "VllmConfig":
+        """PoC is fitted to a configuration that is otherwise final."""
+        if self.poc_config is not None:
+            from vllm.poc.engine import startup
+
+            startup.enable(config, self.poc_config)
+        return config

@@ -5,13 +5,16 @@ This stands outside `vllm.perturb`, which loads only when perturbation is enable
 
 import argparse
 from dataclasses import field
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
-from vllm import envs
 from vllm.config.flags import Flags
 from vllm.config.utils import config
+
+if TYPE_CHECKING:
+    from vllm.config.load import LoadConfig
+    from vllm.perturb.loader import PerturbLoader
 
 _VARIABLES = {"scales": "PERTURB_SCALES", "visual": "PERTURB_VISUAL"}
 
@@ -72,16 +75,21 @@ def build(args: argparse.Namespace, saved: dict[str, Any]) -> PerturbConfig:
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
-    """Set `args.perturb_config`, and adjust the server's other arguments to it."""
+    """Set `args.perturb_config`."""
     if not args.enable_perturb:
         if flags := _FLAGS.given(args):
             raise ValueError(f"{_FLAGS.flag(next(iter(flags)))} needs --enable-perturb")
         return
-    if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
-        raise ValueError(
-            "--enable-perturb needs the Python HTTP server, not --grpc or the Rust one"
-        )
     args.perturb_config = build(args, {})
-    if not args.headless:
-        # One process must see every request, to hold them back during a switch.
-        args.api_server_count = 1
+
+
+def loader_for(load_config: "LoadConfig") -> "PerturbLoader | None":
+    """The loader that keeps the base weights, if this load is of a model to perturb."""
+    from vllm.config import get_current_vllm_config_or_none
+
+    engine = get_current_vllm_config_or_none()
+    if engine and engine.perturb_config and load_config is engine.load_config:
+        from vllm.perturb.loader import PerturbLoader
+
+        return PerturbLoader(load_config)
+    return None

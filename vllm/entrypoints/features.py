@@ -1,28 +1,33 @@
-"""Where the fork's features join the server: flags, routes and the API key.
-
-A feature's package is imported only if its flag is on.
-"""
+"""Join the features of `vllm.fork.registry` to the server: their flags and routes."""
 
 import argparse
+from collections.abc import Collection
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
 from vllm import envs
-from vllm.config import perturb, poc, tinker
 from vllm.config.features import Features
+from vllm.entrypoints.serve.exception_handling.error_response import (
+    create_error_response,
+)
+from vllm.fork import registry
+from vllm.fork.aborts import AbortMiddleware
+from vllm.fork.bodies import BodyError
+from vllm.fork.paths import needs_key as needs_key
+from vllm.logger import init_logger
 
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
-_SETTINGS = (poc, perturb, tinker)
-_ROUTES = {
-    "poc_config": "vllm.poc.service.routes",
-    "enable_perturb": "vllm.perturb.routes",
-    "enable_tinker": "vllm.tinker.routes",
-}
-_GUARDED_PATHS = frozenset(
-    ("/perturb", "/restore", "/store_base", "/reset", "/perturbation", "/sample")
-)
+logger = init_logger(__name__)
+
+
+def _settings() -> list[ModuleType]:
+    return [import_module(f.settings) for f in registry.FEATURES if f.settings]
 
 
 def add_cli_args(parser: argparse.ArgumentParser) -> None:
@@ -31,22 +36,44 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Features", Features.__doc__)
     for name, kwargs in get_kwargs(Features).items():
         group.add_argument("--" + name.replace("_", "-"), **kwargs)
-    parser.set_defaults(enable_replay=envs.VLLM_POC_PROFILE == "gonka")
-    for settings in _SETTINGS:
+    parser.set_defaults(enable_replay=registry.under_profile())
+    for settings in _settings():
         settings.add_cli_args(parser)
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
-    for settings in _SETTINGS:
+    for settings in _settings():
         settings.resolve_cli_args(args)
+    for feature in registry.enabled(args):
+        if feature.needs_one_server:
+            _keep_one_server(args, feature)
 
 
-def attach(app: "FastAPI") -> None:
-    for flag, module in _ROUTES.items():
-        if getattr(app.state.args, flag, None):
-            import_module(module).attach(app)
+def _keep_one_server(args: argparse.Namespace, feature: registry.Feature) -> None:
+    if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
+        raise ValueError(
+            f"--enable-{feature.name} needs the Python HTTP server, not --grpc or the "
+            "Rust one"
+        )
+    if not args.headless:
+        if (args.api_server_count or 1) > 1:
+            logger.warning("%s, so one API server runs.", feature.needs_one_server)
+        args.api_server_count = 1
 
 
-def needs_key(path: str) -> bool:
-    """Whole paths, as `/reset` is a prefix of routes that upstream leaves open."""
-    return path.startswith(("/api/v1/", "/perturbation/")) or path in _GUARDED_PATHS
+async def _refuse_body(_: Request, error: Exception) -> JSONResponse:
+    assert isinstance(error, BodyError)
+    status = error.http_status
+    reply = create_error_response(error.message, status.phrase, status, error.param)
+    return JSONResponse(reply.model_dump(), status)
+
+
+def attach(app: "FastAPI", supported_tasks: Collection[str] = ("generate",)) -> None:
+    app.add_exception_handler(BodyError, _refuse_body)
+    app.add_middleware(AbortMiddleware)
+    has_engine = set(supported_tasks) != {"render"}
+    for feature in registry.enabled(app.state.args):
+        if feature.needs_engine and not has_engine:
+            logger.info("This server has no engine, so it leaves %s out.", feature.name)
+        elif feature.routes:
+            import_module(feature.routes).attach(app)

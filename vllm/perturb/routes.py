@@ -4,20 +4,31 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Body, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request
 
+from vllm.fork.bodies import JsonBody
 from vllm.perturb.state import Recipe, Term, Terms
 from vllm.perturb.switcher import Switcher, conflict
 
+MAX_BODY_BYTES = 1 << 20
+
 Reply = dict[str, Any]
+
+_TERM = JsonBody(Term, MAX_BODY_BYTES)
+_TERMS: JsonBody[list[Term]] = JsonBody(Terms, MAX_BODY_BYTES)
+
+
+async def _term(request: Request) -> Term:
+    return await _TERM.read(request)
+
+
+async def _terms(request: Request) -> list[Term]:
+    return await _TERMS.read(request)
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
-    def is_poc_busy() -> bool:
-        return hasattr(app.state, "poc") and app.state.poc.is_busy
-
-    app.state.perturb = Switcher(app.state.engine_client, is_poc_busy)
+    app.state.perturb = Switcher(app.state.engine_client)
     await app.state.perturb.start()
     yield
 
@@ -29,15 +40,15 @@ def _switcher(request: Request) -> Switcher:
     return request.app.state.perturb
 
 
-@router.post("/perturb")
-async def perturb(term: Term, request: Request) -> Reply:
+@router.post("/perturb", openapi_extra=_TERM.openapi)
+async def perturb(term: Annotated[Term, Depends(_term)], request: Request) -> Reply:
     """Add sigma times this seed's noise, or subtract it with `negate`. Calls stack."""
     report = await _switcher(request).switch(lambda terms: [*terms, term])
     return {"status": "ok", "seed": term.seed, "sigma": term.sigma} | report
 
 
-@router.post("/restore")
-async def restore(term: Term, request: Request) -> Reply:
+@router.post("/restore", openapi_extra=_TERM.openapi)
+async def restore(term: Annotated[Term, Depends(_term)], request: Request) -> Reply:
     """Undo the latest /perturb that had this body."""
 
     def without(terms: tuple[Term, ...]) -> tuple[Term, ...]:
@@ -62,8 +73,10 @@ async def reset(request: Request) -> Reply:
     return {"status": "ok"} | await _switcher(request).switch(lambda _: ())
 
 
-@router.put("/perturbation")
-async def put_perturbation(terms: Annotated[Terms, Body()], request: Request) -> Reply:
+@router.put("/perturbation", openapi_extra=_TERMS.openapi)
+async def put_perturbation(
+    terms: Annotated[list[Term], Depends(_terms)], request: Request
+) -> Reply:
     """Serve the base plus this list, whatever was being served."""
     return {"status": "ok"} | await _switcher(request).switch(lambda _: terms)
 

@@ -3,10 +3,12 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import orjson
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from vllm.fork.bodies import known_fields
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -25,8 +27,13 @@ class Term(BaseModel):
     sigma: Annotated[float, Field(ge=0, le=MAX_SIGMA, allow_inf_nan=False, strict=True)]
     negate: bool = False
 
+    @model_validator(mode="before")
+    @classmethod
+    def _one_unknown_key(cls, data: Any) -> Any:
+        return known_fields(cls, data) if isinstance(data, dict) else data
 
-Terms = Annotated[list[Term], Field(max_length=MAX_TERMS)]
+
+Terms = Annotated[list[Term], Field(max_length=MAX_TERMS, fail_fast=True)]
 
 
 def steps_of(terms: Sequence[Term]) -> list[Step]:

@@ -1,7 +1,7 @@
 """Switch every rank's weights between two requests, or not at all.
 
 The engine is never paused here, so a caller's own pause stays as it is. New requests
-wait in `admit`, and the running ones finish.
+wait in `Access.admit`, and the running ones finish.
 """
 
 import asyncio
@@ -12,6 +12,8 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
+from vllm.fork import access
+from vllm.fork.access import Access, Use
 from vllm.logger import init_logger
 from vllm.perturb.replies import Coverage, results
 from vllm.perturb.state import MAX_TERMS, Recipe, Settings, State, Term, steps_of
@@ -30,13 +32,15 @@ def conflict(cause: str) -> GracefulHTTPError:
 
 
 class Switcher:
-    def __init__(self, engine: Any, is_poc_busy: Callable[[], bool]) -> None:
+    def __init__(
+        self, engine: Any, is_poc_busy: Callable[[], bool] | None = None
+    ) -> None:
+        """`is_poc_busy` is for work that does not report itself to `Access`."""
         self._engine = engine
         self._config = engine.vllm_config.perturb_config
         self._is_poc_busy = is_poc_busy
         self._turn = asyncio.Lock()
-        self._open = asyncio.Event()
-        self._open.set()
+        self._access = Access.of(engine)
         self._are_weights_mixed = False
         self._is_base_mixed = False
         self.state = State(Settings.model_validate(self._config))
@@ -44,11 +48,10 @@ class Switcher:
     async def start(self) -> None:
         self._coverage = Coverage.of(await self._on_ranks("describe"), self._config)
         self._checkpoint_version = await self._engine.get_weight_version()
-        self._engine.weight_switcher = self
 
     @property
     def is_switching(self) -> bool:
-        return not self._open.is_set()
+        return access.State.SWITCHING in self._access.states
 
     @property
     def is_perturbed(self) -> bool:
@@ -66,17 +69,10 @@ class Switcher:
         return Recipe.of(self._engine.vllm_config, self.state.stored, self.state.terms)
 
     async def wait_out_switch(self) -> None:
-        while self.is_switching:
-            await self._open.wait()
+        await self._access.wait_out_switch()
 
     async def admit(self) -> None:
-        """Wait out any switch. The caller must register its request at once."""
-        await self.wait_out_switch()
-        if self._are_weights_mixed:
-            raise GracefulHTTPError(
-                "a weight switch failed and could not be undone; POST /reset",
-                HTTPStatus.SERVICE_UNAVAILABLE,
-            )
+        await self._access.admit(Use.INFERENCE)
 
     async def switch(self, edit: Edit) -> dict[str, Any]:
         """Serve the base plus `edit(the current list)`."""
@@ -99,6 +95,8 @@ class Switcher:
                 try:
                     num_changed = await self._serve(state)
                 except Exception as error:
+                    if access.State.STOPPING in self._access.states:
+                        self._check_access()  # Raises: there is nothing left to undo.
                     raise await self._undo(error) from error
         return {
             "weight_version": self._version_of(state),
@@ -110,7 +108,7 @@ class Switcher:
 
     async def _store_base(self) -> dict[str, Any]:
         async with self._turn:
-            self._check_poc()
+            self._check_access()
             if self._are_weights_mixed:
                 raise conflict("the last switch failed half-way; repeat it first")
             # The served weights stay as they are, so requests need not wait.
@@ -121,23 +119,26 @@ class Switcher:
             self.state = self.state.as_base()
             return {"weight_version": self.version}
 
-    def _check_poc(self) -> None:
-        if self._is_poc_busy():
-            raise conflict("a Proof of Compute round or job is running")
+    def _check_access(self) -> None:
+        self._access.check(Use.SWITCH)
+        if self._is_poc_busy is not None and self._is_poc_busy():
+            raise conflict(access.State.JOBS.value)
 
     @asynccontextmanager
     async def _gate_closed(self) -> AsyncIterator[None]:
-        self._check_poc()
-        self._open.clear()
+        self._check_access()
+        self._access.set(access.State.SWITCHING, True)
         try:
             yield
         finally:
-            self._open.set()
+            self._access.set(access.State.MIXED, self._are_weights_mixed)
+            self._access.set(access.State.PERTURBED, self.is_perturbed, self.version)
+            self._access.set(access.State.SWITCHING, False)
 
     async def _drain(self) -> None:
         running = self._engine.output_processor.request_states
         deadline = time.monotonic() + self._config.drain_timeout
-        while running:
+        while running or self._access.num_groups:
             if await self._is_halted():
                 # Those with no token yet start afresh once the caches are cleared.
                 if count := sum(not r.is_prefilling for r in running.values()):

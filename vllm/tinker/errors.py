@@ -1,6 +1,10 @@
 """How sampling fails."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
+
+from vllm.fork.bodies import BodyError
 
 
 class SampleError(Exception):
@@ -25,3 +29,12 @@ class AbortedError(SampleError):
         message: str = "the server aborted the sample",
     ) -> None:
         super().__init__(status, message)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Raise a refused body as a `SampleError`."""
+    try:
+        yield
+    except BodyError as error:
+        raise SampleError(error.http_status, error.message) from None

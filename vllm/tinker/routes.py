@@ -34,7 +34,7 @@ async def _sample(body: SampleRequest, request: Request) -> Response:
     return Response(orjson.dumps(result), media_type="application/json")
 
 
-@router.post("/sample")
+@router.post("/sample", openapi_extra=SampleRequest.reader().openapi)
 async def sample(request: Request) -> Response:
     """Sample continuations of a prompt of token ids, with their logprobs."""
     return await _sample(await bodies.read(request, SampleRequest), request)

@@ -1,6 +1,6 @@
 """Request bodies and their limits. A field that we would not act on is refused."""
 
-from http import HTTPStatus
+from itertools import islice
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import quote
 
@@ -10,13 +10,15 @@ from pydantic import (
     Field,
     StrictBool,
     StrictInt,
-    ValidationError,
     model_validator,
 )
 
-from vllm.tinker.errors import SampleError
+from vllm.fork.bodies import JsonBody
+from vllm.tinker.errors import refusing
 
 MAX_SAMPLES = 1024
+MAX_CHUNKS = 16_384
+MAX_STOPS = 4096
 MAX_NAME_LENGTH = 1024
 
 _VISIBLE = "".join(map(chr, range(0x21, 0x7F)))
@@ -36,7 +38,11 @@ def _int_as_text(value: Any) -> Any:
 Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
-Stops = Annotated[list[str | Count], Field(fail_fast=True), BeforeValidator(_stops)]
+Stops = Annotated[
+    list[str | Count],
+    Field(max_length=MAX_STOPS, fail_fast=True),
+    BeforeValidator(_stops),
+]
 
 
 class Body(BaseModel):
@@ -48,11 +54,13 @@ class Body(BaseModel):
     def _only_supported(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        given = {
-            name: value
+        pairs = (
+            (name, value)
             for name, value in data.items()
             if value is not None and (name not in cls.lacking or value)
-        }
+        )
+        # Any more than this are refused, so they need not all be copied.
+        given = dict(islice(pairs, len(cls.model_fields) + 100))
         cls._refuse_unsupported(given)
         return given
 
@@ -63,16 +71,13 @@ class Body(BaseModel):
             raise ValueError(f"not supported: {names:.200}")
 
     @classmethod
+    def reader(cls) -> JsonBody[Self]:
+        return JsonBody(cls)
+
+    @classmethod
     def parse(cls, data: Any) -> Self:
-        try:
-            return cls.model_validate(data)
-        except ValidationError as error:
-            problems = [
-                f"{'.'.join(map(str, found['loc'])) or 'body'}: "
-                + found["msg"].removeprefix("Value error, ")
-                for found in error.errors(include_input=False)[:5]
-            ]
-            raise SampleError(HTTPStatus.BAD_REQUEST, "; ".join(problems)) from None
+        with refusing():
+            return cls.reader().validate(data)
 
 
 class Chunk(Body):
@@ -87,7 +92,7 @@ class Chunk(Body):
 
 
 class Prompt(Body):
-    chunks: Annotated[list[Chunk], Field(fail_fast=True)]
+    chunks: Annotated[list[Chunk], Field(max_length=MAX_CHUNKS, fail_fast=True)]
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:

@@ -130,7 +130,7 @@ async def create_session(request: Request) -> Json:
     return {"type": "create_session", "session_id": _sessions(request).create()}
 
 
-@router.post("/session_heartbeat")
+@router.post("/session_heartbeat", openapi_extra=SessionRequest.reader().openapi)
 async def session_heartbeat(request: Request) -> Json:
     _sessions(request).use((await bodies.read(request, SessionRequest)).session_id)
     return {"type": "session_heartbeat"}
@@ -143,7 +143,9 @@ async def finish_session(session_id: str, request: Request) -> Json:
     return {}
 
 
-@router.post("/create_sampling_session")
+@router.post(
+    "/create_sampling_session", openapi_extra=SamplingSessionRequest.reader().openapi
+)
 async def create_sampling_session(request: Request) -> Json:
     body = await bodies.read(request, SamplingSessionRequest)
     await _sampler(request).check_model(body.base_model)
@@ -153,7 +155,7 @@ async def create_sampling_session(request: Request) -> Json:
     return {"type": "create_sampling_session", "sampling_session_id": name}
 
 
-@router.post("/asample")
+@router.post("/asample", openapi_extra=AsampleRequest.reader().openapi)
 async def asample(request: Request) -> Json:
     """Start a sample, or find the one that an earlier try started."""
     body = await bodies.read(request, AsampleRequest)
@@ -188,7 +190,7 @@ async def asample(request: Request) -> Json:
     return {"request_id": request_id, "sample_sequence_ids": sequence_ids}
 
 
-@router.post("/retrieve_future")
+@router.post("/retrieve_future", openapi_extra=FutureRequest.reader().openapi)
 async def retrieve_future(request: Request) -> Response:
     """Wait a while for a sample's result."""
     request_id = (await bodies.read(request, FutureRequest)).request_id
@@ -211,7 +213,7 @@ async def retrieve_future(request: Request) -> Response:
     return Response(outcome, media_type="application/json")
 
 
-@router.post("/cancel_future")
+@router.post("/cancel_future", openapi_extra=FutureRequest.reader().openapi)
 async def cancel_future(request: Request) -> Json:
     body = await bodies.read(request, FutureRequest)
     _sessions(request).futures.drop(body.request_id)

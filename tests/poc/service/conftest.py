@@ -47,6 +47,7 @@ class PretendEngine:
         self.engine_core = self
         self.requests = {}
         self.held = False
+        self.asleep = False
         self.aborting = False
         self.as_chat = False
         self.non_finite = set()  # Of pick seeds.
@@ -62,6 +63,9 @@ class PretendEngine:
             self.requests.pop(request_id, None)
 
     abort = abort_requests_async
+
+    async def call_utility_all_async(self, method):
+        return {"is_sleeping": [False, self.asleep]}[method]
 
     def _output(self, request_id, request):
         if self.aborting:
@@ -104,7 +108,7 @@ def _serve(hidden_size=32, **settings):
     @asynccontextmanager
     async def lifespan(app):
         engine.output_handler = asyncio.create_task(engine.run())
-        app.state.poc = Node(engine, ["model", "alias"], Metrics(registry))
+        app.state.poc = Node(engine, ["model", "alias"], Metrics(registry), "/weights")
         app.state.poc.decoding.learn([{"stage": 0, "num_gates": 0, "obstacle": ""}])
         yield
         await app.state.poc.close()

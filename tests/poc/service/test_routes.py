@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.support.client import POW
 from tests.support.receiver import wait_until
+from vllm.fork.access import Access, Use
 from vllm.poc.service.schemas import MAX_BODY_BYTES, MAX_NONCES, RoundRequest
 from vllm.version import __version__
 
@@ -193,11 +194,11 @@ def test_chat_comes_back_however_a_round_fails(serve, fault):
     node.ok(f"{POW}/init/generate", node.body())
     assert node.post("/v1/completions").status_code == 503
     with pytest.raises(Exception, match="poc_generation_active"):
-        node.engine.admission_gate()
+        Access.of(node.engine).check(Use.INFERENCE)
     setattr(node.engine, fault, True)
     wait_until(lambda: node.status()["status"] == "IDLE")
     assert node.post("/v1/completions").status_code == 200
-    node.engine.admission_gate()
+    assert Access.of(node.engine).check(Use.INFERENCE)
 
 
 def test_users_text_cannot_forge_a_log_line(node, log):

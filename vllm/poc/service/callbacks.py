@@ -18,6 +18,8 @@ logger = init_logger(__name__)
 
 MAX_ARTIFACTS_PER_POST = 10_000
 _LONGEST_JOB_DELAY = 30.0
+# The receiver's window closes soon after a round, so the last tries do not slow down.
+_LONGEST_LAST_DELAY = 0.5
 
 
 class JobCallbacks:
@@ -73,7 +75,7 @@ class JobCallbacks:
 
 
 class RoundFeed:
-    """A round's artifacts, posted at intervals and retried until the round stops."""
+    """A round's artifacts, posted at intervals and retried until just after its end."""
 
     def __init__(
         self,
@@ -104,7 +106,7 @@ class RoundFeed:
             self._trim()
 
     def close(self) -> None:
-        """Return at once; one last, bounded attempt goes on in `task`."""
+        """Return at once; `task` goes on trying for --poc-callback-timeout."""
         self._periodic.cancel()
 
     async def _post_at_intervals(self) -> None:
@@ -120,7 +122,8 @@ class RoundFeed:
         await asyncio.wait([self._periodic])
         with suppress(TimeoutError):
             async with asyncio.timeout(self._config.callback_timeout):
-                await self._flush()
+                while not await self._flush():  # noqa: ASYNC110
+                    await asyncio.sleep(backoff(1, _LONGEST_LAST_DELAY))
 
     async def _flush(self) -> bool:
         """Post what is buffered now. False if it is worth trying again."""

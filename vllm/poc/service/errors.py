@@ -1,7 +1,11 @@
 """How a PoC call fails."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from typing import Any
+
+from vllm.fork.bodies import BodyError
 
 
 class PocError(Exception):
@@ -18,3 +22,12 @@ class ComputeError(PocError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(HTTPStatus.SERVICE_UNAVAILABLE, cause)
+
+
+@contextmanager
+def refusing() -> Iterator[None]:
+    """Give a refused body the shape of PoC's errors."""
+    try:
+        yield
+    except BodyError as error:
+        raise PocError(error.http_status, error.message) from None

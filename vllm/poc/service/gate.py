@@ -1,45 +1,28 @@
-"""Keep inference out while a round owns the engine."""
+"""Give inference the network's 503 while a round owns the engine.
+
+The engine would refuse it too, but only once it is tokenised, and in another shape.
+"""
 
 from collections.abc import Callable
 from http import HTTPStatus
 
-from starlette._utils import get_route_path
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-ROUND_ACTIVE = "poc_generation_active"
-
-_TINKER_SDK_PATH = "/api/v1/asample"
-_INFERENCE_PREFIXES = ("/v1/", "/v2/", "/inference/", "/cohere/")
-_INFERENCE_PATHS = (
-    "/invocations",
-    "/generative_scoring",
-    "/classify",
-    "/pooling",
-    "/rerank",
-    "/sample",
-    "/score",
-    _TINKER_SDK_PATH,
-)
-# Under those prefixes, but they do not run the model.
-_OTHER_SUFFIXES = ("render", "/count_tokens", "/cancel", "_lora_adapter", "/apply")
+from vllm.fork.access import ROUND_ACTIVE, State
+from vllm.fork.paths import busy_status, is_inference
+from vllm.fork.registry import under_profile
 
 
-def is_inference(scope: Scope) -> bool:
-    if scope["type"] != "websocket" and scope.get("method") != "POST":
-        return False
-    path = get_route_path(scope)
-    return path in _INFERENCE_PATHS or (
-        path.startswith(_INFERENCE_PREFIXES) and not path.endswith(_OTHER_SUFFIXES)
-    )
+def round_notice() -> str:
+    """The network's own tests look for its words."""
+    return "PoC generation is active" if under_profile() else State.ROUND.value
 
 
 def _refusal(scope: Scope) -> JSONResponse:
-    # After a 429 the Tinker SDK asks again each second; after a 503 it backs off to 30.
-    is_sdk = get_route_path(scope) == _TINKER_SDK_PATH
     return JSONResponse(
-        {"error": ROUND_ACTIVE, "detail": "a Proof of Compute round is running"},
-        HTTPStatus.TOO_MANY_REQUESTS if is_sdk else HTTPStatus.SERVICE_UNAVAILABLE,
+        {"error": ROUND_ACTIVE, "detail": round_notice()},
+        busy_status(scope),
         headers={"Retry-After": "1"},
     )
 

@@ -9,7 +9,10 @@ import orjson
 from cachetools import TTLCache
 
 from vllm.config.poc import PocConfig
+from vllm.fork.access import State
+from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 from vllm.poc.service.callbacks import JobCallbacks
 from vllm.poc.service.errors import ComputeError, PocError
 from vllm.poc.service.jobs import Job
@@ -17,6 +20,7 @@ from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.urls import endpoint
 from vllm.poc.service.weights import ServedWeights
+from vllm.version import __version__
 
 logger = init_logger(__name__)
 
@@ -28,6 +32,12 @@ Result = dict[str, Any]
 
 def _reply(status: str, request_id: str, **fields: Any) -> bytes:
     return orjson.dumps({"status": status, "request_id": request_id, **fields})
+
+
+def _about_server() -> dict[str, str]:
+    """What the network's release adds to a result, to tell hosts' set-ups apart."""
+    gpu = current_platform.get_device_name()
+    return {"server_gpu": gpu, "server_engine": f"vllm {__version__}"}
 
 
 def _stored_size(reply: bytes) -> int:
@@ -50,6 +60,7 @@ class GenerateQueue:
         self._metrics = metrics
         self._no_round = no_round
         self._weights = weights
+        self._about = _about_server() if under_profile() else {}
         self._turn = asyncio.Lock()  # First come, first served.
         self._waited_turns = asyncio.Semaphore(MAX_RUNNING_WAITED_JOBS)
         self._num_nonces = 0
@@ -72,7 +83,7 @@ class GenerateQueue:
             task.cancel()
         if task.cancelled():
             raise PocError(HTTPStatus.CONFLICT, "the job was cancelled by /stop")
-        return _reply("completed", job.request_id, **task.result())
+        return _reply("completed", job.request_id, **task.result(), **self._about)
 
     def poll(self, request_id: str) -> bytes:
         if status := self._statuses.get(request_id):
@@ -125,6 +136,7 @@ class GenerateQueue:
     def _count(self, num_nonces: int) -> None:
         self._num_nonces += num_nonces
         self._metrics.queued_nonces.set(self._num_nonces)
+        self._weights.access.set(State.JOBS, bool(self.tasks))
 
     def _publish(self, job: Job, task: asyncio.Task[Result]) -> None:
         if task.cancelled():
@@ -132,12 +144,13 @@ class GenerateQueue:
         elif error := task.exception():
             # No callback: the receiver would count an empty result against the prover.
             traceback = None if isinstance(error, ComputeError) else error
-            logger.error(
+            is_stopping = State.STOPPING in self._weights.access.states
+            (logger.info if is_stopping else logger.error)(
                 "PoC job %s failed: %s", job.request_id, error, exc_info=traceback
             )
             reply = _reply("failed", job.request_id, error=str(error) or repr(error))
         else:
-            reply = _reply("completed", job.request_id, **task.result())
+            reply = _reply("completed", job.request_id, **task.result(), **self._about)
             if job.url is not None:
                 url = endpoint(
                     job.url, "generated" if job.received is None else "validated"

@@ -9,12 +9,13 @@ from yarl import URL
 
 from vllm import envs
 from vllm.config.poc import PocConfig
-from vllm.exceptions import GracefulHTTPError
+from vllm.fork.access import Access, State
+from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
 from vllm.poc import artifacts
 from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
-from vllm.poc.service.errors import PocError
-from vllm.poc.service.gate import ROUND_ACTIVE
+from vllm.poc.service.errors import ComputeError, PocError
+from vllm.poc.service.gate import round_notice
 from vllm.poc.service.generate_queue import GenerateQueue
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
@@ -35,14 +36,20 @@ _SHUTDOWN_GRACE_SECONDS = 2.0
 
 class Node:
     def __init__(
-        self, engine: "AsyncLLM", model_names: list[str], metrics: Metrics
+        self,
+        engine: "AsyncLLM",
+        model_names: list[str],
+        metrics: Metrics,
+        model_path: str | None = None,
     ) -> None:
         self._engine = engine
         self._model_names = model_names
+        self._model_path = model_path
         self._metrics = metrics
         self._config = PocConfig.of(engine.vllm_config)
         self._urls = UrlPolicy(self._config.callback_allowed_hosts)
         self._manager = NonceManager(engine, metrics)
+        self._access = Access.of(engine)
         self._weights = ServedWeights(engine)
         self.decoding = self._manager.decoding
         self._transport = Transport(self._config, metrics)
@@ -60,24 +67,30 @@ class Node:
             self._weights,
         )
         self._ticker = asyncio.create_task(self._tick())
-        engine.admission_gate = self._admit_chat
+        self._closer = asyncio.create_task(self._end_round_at_shutdown())
 
     @property
     def owns_engine(self) -> bool:
-        return self._round is not None and self._config.priority == "poc"
+        return State.ROUND_OWNS_ENGINE in self._access.states
 
     @property
     def is_busy(self) -> bool:
         return self._round is not None or bool(self.queue.tasks)
 
-    def _admit_chat(self) -> None:
-        """Stops requests that were already past the HTTP gate as a round began."""
-        if self.owns_engine:
-            raise GracefulHTTPError(ROUND_ACTIVE, HTTPStatus.SERVICE_UNAVAILABLE)
+    async def require_awake(self) -> None:
+        """A paused engine would fail the work, or keep its caller waiting."""
+        if State.SWITCHING in self._access.states:
+            return  # The engine could answer only after the switch.
+        core: Any = self._engine.engine_core
+        if any(await core.call_utility_all_async("is_sleeping")):
+            raise ComputeError("the engine is paused or asleep")
 
     def accept(self, body: WorkRequest) -> URL | None:
         """Refuse work that this server cannot do. Returns its callback URL, if any."""
         self._check_params(body.params)
+        if under_profile() and body.debug and body.params.decodes:
+            cause = "debug: this server does not return a step's indices and values"
+            raise PocError(HTTPStatus.BAD_REQUEST, cause)
         try:
             url = self._urls.parse(body.url) if body.url else None
         except RefusedUrl as error:
@@ -88,7 +101,10 @@ class Node:
     def _check_params(self, params: Params) -> None:
         requested = {"model": params.model, **params.shape()}
         pinned = {"seq_len": self._config.seq_len, "k_dim": self._config.k_dim}
-        fields = [] if params.model in self._model_names else ["model"]
+        is_served = params.model in self._model_names or (
+            under_profile() and params.model == self._model_path
+        )
+        fields = [] if is_served else ["model"]
         fields += [
             k for k, value in pinned.items() if value not in (None, requested[k])
         ]
@@ -101,6 +117,11 @@ class Node:
             }
             raise PocError(HTTPStatus.CONFLICT, detail)
         if params.decodes:
+            if not params.max_tokens and not under_profile():
+                raise PocError(
+                    HTTPStatus.BAD_REQUEST,
+                    "params: the decode scheme needs max_tokens of 1 or more",
+                )
             self.decoding.check(params)
         model = self._engine.model_config
         if params.seq_len >= model.max_model_len:
@@ -116,6 +137,7 @@ class Node:
 
     async def start_round(self, body: RoundRequest) -> None:
         url = self.accept(body)
+        await self.require_awake()
         if self._round is not None:
             raise PocError(HTTPStatus.CONFLICT, "a round is already running")
         self._weights.require_checkpoint("a round")
@@ -144,6 +166,9 @@ class Node:
     def _set_round(self, current: Round | None) -> None:
         self._round = current
         self._metrics.round_active.set(current is not None)
+        self._access.set(State.ROUND, current is not None)
+        owns_engine = current is not None and self._config.priority == "poc"
+        self._access.set(State.ROUND_OWNS_ENGINE, owns_engine, round_notice())
         if current is None:
             self._no_round.set()
         else:
@@ -151,9 +176,17 @@ class Node:
 
     def stop(self) -> None:
         self.queue.cancel_all()
+        self._end_round()
+
+    def _end_round(self) -> None:
         if self._round is not None:
             self._round.task.cancel()
             self._set_round(None)
+
+    async def _end_round_at_shutdown(self) -> None:
+        """Before the engine stops, so its artifacts have the most time to get out."""
+        await self._access.until(State.STOPPING, True)
+        self._end_round()
 
     def status(self) -> dict[str, Any]:
         if self._round is None:
@@ -181,6 +214,7 @@ class Node:
 
     async def close(self) -> None:
         self._ticker.cancel()
+        self._closer.cancel()
         self.stop()
         if tasks := [*self._feeds, *self._callbacks.pending]:
             _, late = await asyncio.wait(tasks, timeout=_SHUTDOWN_GRACE_SECONDS)

@@ -3,30 +3,32 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from http import HTTPStatus
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from starlette.requests import ClientDisconnect
 
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
-from vllm.poc.service.errors import PocError
+from vllm.fork.bodies import JsonBody
+from vllm.fork.registry import under_profile
+from vllm.poc.service.errors import PocError, refusing
 from vllm.poc.service.gate import InferenceGate
 from vllm.poc.service.jobs import Job
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.node import Node
-from vllm.poc.service.schemas import MAX_BODY_BYTES, Body, GenerateRequest, RoundRequest
+from vllm.poc.service.schemas import Body, GenerateRequest, RoundRequest
 from vllm.version import __version__
 
 BodyT = TypeVar("BodyT", bound=Body)
+
+_ROUND, _JOB = RoundRequest.reader(), GenerateRequest.reader()
 
 
 @asynccontextmanager
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     engine = app.state.engine_client
     names = [path.name for path in app.state.openai_serving_models.base_model_paths]
-    node = app.state.poc = Node(engine, names, Metrics())
+    node = app.state.poc = Node(engine, names, Metrics(), app.state.args.model)
     try:
         node.decoding.learn(await engine.collective_rpc("poc_survey"))
         yield
@@ -45,36 +47,28 @@ def _json(content: bytes) -> Response:
     return Response(content, media_type="application/json")
 
 
-async def _read(request: Request, schema: type[BodyT]) -> BodyT:
-    """FastAPI would read any size, and parse on the loop that answers /health."""
-    raw = bytearray()
-    try:
-        async for chunk in request.stream():
-            raw += chunk
-            if len(raw) > MAX_BODY_BYTES:
-                detail = f"body: larger than {MAX_BODY_BYTES} bytes"
-                raise PocError(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, detail)
-    except ClientDisconnect:
-        raise PocError(HTTPStatus.BAD_REQUEST, "body: cut short") from None
-    return await asyncio.to_thread(schema.parse, raw)
+async def _read(request: Request, body: JsonBody[BodyT]) -> BodyT:
+    with refusing():
+        return await body.read(request, lax=under_profile())
 
 
-@router.post("/init/generate")
+@router.post("/init/generate", openapi_extra=_ROUND.openapi)
 async def init_generate(request: Request) -> dict[str, Any]:
     """Start a round, which mines until /stop."""
-    await _node(request).start_round(await _read(request, RoundRequest))
+    await _node(request).start_round(await _read(request, _ROUND))
     return {"status": "OK", "pow_status": {"status": "GENERATING"}}
 
 
 @with_cancellation
 async def _wait_for(job: Job, request: Request) -> Response:
+    await _node(request).require_awake()
     return _json(await _node(request).queue.run_now(job))
 
 
-@router.post("/generate")
+@router.post("/generate", openapi_extra=_JOB.openapi)
 async def generate(request: Request) -> Response:
     """Compute the given nonces, or validate a prover's artifacts for them."""
-    body = await _read(request, GenerateRequest)
+    body = await _read(request, _JOB)
     job = await asyncio.to_thread(Job.of, body, _node(request).accept(body))
     if body.wait:
         del body  # It can be large, and the wait long.

@@ -1,7 +1,6 @@
 """Request bodies and their limits."""
 
 from collections import Counter
-from http import HTTPStatus
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -9,22 +8,26 @@ from pydantic import (
     ConfigDict,
     Field,
     StrictBool,
-    ValidationError,
+    ValidationInfo,
     model_validator,
 )
-from pydantic_core import from_json
 from typing_extensions import NotRequired, TypedDict  # noqa: UP035
 
 from vllm.config.poc import MAX_DECODE_STEPS, MAX_K_DIM, MAX_SEQ_LEN
-from vllm.poc.service.errors import PocError
+from vllm.fork import bodies
+from vllm.poc.chain import NUM_POINTS
+from vllm.poc.service.errors import refusing
 from vllm.poc.validation import StatTest
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = bodies.MAX_BYTES
 MAX_NONCES = 100_000
 MAX_POINTS = 2**23
 MAX_NONCE = 2**31 - 1  # The network stores nonces as int32.
 MAX_TEXT_LENGTH = 512
 MAX_URL_LENGTH = 2048
+
+_DECODING_JOB_FIELDS = ("per_nonce_reflection", "enforced_k_steps")
+_POINT_OF_TEXT = {str(point): point for point in range(NUM_POINTS)}
 
 Text = Annotated[str, Field(min_length=1, max_length=MAX_TEXT_LENGTH)]
 Index = Annotated[int, Field(strict=True, ge=0, le=MAX_NONCE)]
@@ -39,21 +42,18 @@ class Body(BaseModel):
     def _null_is_absent(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        known = cls.model_fields
-        return {k: v for k, v in data.items() if v is not None or k not in known}
+        given = bodies.known_fields(cls, data).items()
+        return {k: v for k, v in given if v is not None or k not in cls.model_fields}
+
+    @classmethod
+    def reader(cls) -> bodies.JsonBody[Self]:
+        keys = ReceivedArtifact.__annotations__
+        return bodies.JsonBody(cls, any_media_type=True, repeated_keys=keys)
 
     @classmethod
     def parse(cls, raw: bytes | bytearray) -> Self:
-        try:
-            return cls.model_validate(from_json(raw))
-        except ValidationError as error:
-            problems = [
-                f"{'.'.join(map(str, found['loc']))[:100] or 'body'}: {found['msg']}"
-                for found in error.errors(include_input=False)[:5]
-            ]
-            raise PocError(HTTPStatus.BAD_REQUEST, "; ".join(problems)) from None
-        except ValueError as error:
-            raise PocError(HTTPStatus.BAD_REQUEST, f"body: not JSON: {error}") from None
+        with refusing():
+            return cls.reader().parse(raw)
 
 
 class Params(Body):
@@ -69,12 +69,6 @@ class Params(Body):
     @property
     def decodes(self) -> bool:
         return self.decode or self.scheme == "decode"
-
-    @model_validator(mode="after")
-    def _decoding_has_steps(self) -> Self:
-        if self.decodes and not self.max_tokens:
-            raise ValueError("the decode scheme needs max_tokens of 1 or more")
-        return self
 
     def shape(self) -> dict[str, Any]:
         """The settings of its scheme, without the model."""
@@ -94,11 +88,16 @@ class WorkRequest(Body):
     url: Annotated[str, Field(max_length=MAX_URL_LENGTH)] = ""
     poc_stronger_rng: StrictBool = False
     per_nonce_reflection: StrictBool = False
+    enforced_k_steps: Annotated[
+        dict[int, Any], Field(max_length=MAX_NONCES, fail_fast=True)
+    ] = {}
+    debug: Any = None
 
     @model_validator(mode="after")
-    def _only_decoding_reflects_per_nonce(self) -> Self:
-        if self.per_nonce_reflection and not self.params.decodes:
-            raise ValueError("per_nonce_reflection needs the decode scheme")
+    def _decoding_fields_need_decoding(self) -> Self:
+        for name in _DECODING_JOB_FIELDS:
+            if getattr(self, name) and not self.params.decodes:
+                raise ValueError(f"{name} needs the decode scheme")
         return self
 
     def identifiers(self) -> dict[str, Any]:
@@ -126,9 +125,10 @@ class RoundRequest(WorkRequest):
         return self
 
     @model_validator(mode="after")
-    def _shares_reflections(self) -> Self:
-        if self.per_nonce_reflection:
-            raise ValueError("per_nonce_reflection is for /generate, not for a round")
+    def _has_no_job_fields(self) -> Self:
+        for name in _DECODING_JOB_FIELDS:
+            if getattr(self, name):
+                raise ValueError(f"{name} is for /generate, not for a round")
         return self
 
 
@@ -149,6 +149,13 @@ class StatTestBody(Body):
     dist_threshold: Annotated[Real, Field(ge=0)] = StatTest.dist_threshold
     p_mismatch: Annotated[Real, Field(ge=0, le=1)] = StatTest.p_mismatch
     fraud_threshold: Annotated[Real, Field(ge=0, le=1)] = StatTest.fraud_threshold
+
+
+def _as_numbers(points: Any) -> Any:
+    """A point that came as "3" must not count against the prover."""
+    if not isinstance(points, list) or not any(type(p) is str for p in points):
+        return points
+    return [_POINT_OF_TEXT.get(p, p) if type(p) is str else p for p in points]
 
 
 class GenerateRequest(WorkRequest):
@@ -174,15 +181,24 @@ class GenerateRequest(WorkRequest):
         return self
 
     @model_validator(mode="after")
-    def _points_fit(self) -> Self:
+    def _has_points(self, info: ValidationInfo) -> Self:
+        """Leaves the points that are to be fed in `validation.artifacts`."""
         if not self.params.decodes:
             return self
         if len(self.nonces) * (self.params.max_tokens + 1) > MAX_POINTS:
             raise ValueError(f"nonces * (max_tokens + 1) exceeds {MAX_POINTS}")
+        enforced = self.enforced_k_steps
+        if enforced and self.validation is None:
+            raise ValueError("enforced_k_steps needs validation")
+        if enforced and (others := enforced.keys() - self.nonces):
+            raise ValueError(f"enforced_k_steps has {min(others)}, which nonces lacks")
+        is_lax = info.context and info.context["lax"]
         for artifact in self.validation.artifacts if self.validation else ():
-            if artifact.get("k_points_steps") is None:
+            points = enforced.get(artifact["nonce"], artifact.get("k_points_steps"))
+            if points is None:
                 raise ValueError(
                     f"the artifact of nonce {artifact['nonce']} has no k_points_steps, "
                     "which the decode scheme needs"
                 )
+            artifact["k_points_steps"] = _as_numbers(points) if is_lax else points
         return self

@@ -1,12 +1,14 @@
-"""PoC's view of weights that `--enable-perturb` may switch.
+"""Ask `Access` for the engine, and refuse in PoC's terms.
 
-No switch begins while the node is busy, so what holds as work starts holds to its end.
+No switch begins while a round or job exists, so what holds as it starts holds to its
+end.
 """
 
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from vllm.exceptions import GracefulHTTPError
+from vllm.fork.access import Access, State, Use
 from vllm.poc.service.errors import ComputeError, PocError
 
 if TYPE_CHECKING:
@@ -15,32 +17,22 @@ if TYPE_CHECKING:
 
 class ServedWeights:
     def __init__(self, engine: "AsyncLLM") -> None:
-        self._engine = engine
-
-    @property
-    def _switcher(self) -> Any:
-        return getattr(self._engine, "weight_switcher", None)
+        self.access = Access.of(engine)
 
     def require_checkpoint(self, work: str) -> None:
-        """Other weights would forfeit a round's income, or vote against the honest."""
-        if (switcher := self._switcher) is None:
-            return
-        if switcher.is_switching:
-            cause = "they are being switched"
-        elif switcher.is_perturbed:
-            cause = f"they are perturbed ({switcher.version})"
-        else:
-            return
-        raise PocError(
-            HTTPStatus.CONFLICT, f"{work} needs the checkpoint's weights, and {cause}"
-        )
+        try:
+            self.access.check(Use.PROOF)
+        except GracefulHTTPError as error:
+            if error.http_status != HTTPStatus.CONFLICT:
+                raise ComputeError(error.message) from None
+            cause = f"{work} needs the checkpoint's weights, and {error.message}"
+            raise PocError(HTTPStatus.CONFLICT, cause) from None
 
     async def settle(self) -> dict[str, str]:
         """Wait out a switch. Returns the fields that mark a result as perturbed."""
-        if (switcher := self._switcher) is None:
-            return {}
         try:
-            await switcher.admit()
+            await self.access.admit(Use.JOB)
         except GracefulHTTPError as error:
             raise ComputeError(error.message) from None
-        return {"weight_version": switcher.version} if switcher.is_perturbed else {}
+        version = self.access.states.get(State.PERTURBED)
+        return {} if version is None else {"weight_version": version}

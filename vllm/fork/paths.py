@@ -1,0 +1,83 @@
+"""Which routes need no API key, and which run the model.
+
+A test walks the routes of upstream's app, so one that a new release adds cannot go
+unsorted.
+"""
+
+from http import HTTPStatus
+
+from starlette._utils import get_route_path
+from starlette.types import Scope
+
+from vllm.fork.registry import FEATURES
+
+# None of these runs the model or changes the engine. Every other path needs the key.
+OPEN = frozenset(
+    (
+        "/detokenize",
+        "/docs",
+        "/docs/oauth2-redirect",
+        "/health",
+        "/is_scaling_elastic_ep",
+        "/kv_event_sources",
+        "/load",
+        "/metrics",
+        "/openapi.json",
+        "/ping",
+        "/redoc",
+        "/static",
+        "/tokenize",
+        "/tokenizer_info",
+        "/version",
+    )
+)
+_OPEN_FOLDERS = ("/metrics/", "/static/")
+
+_INFERENCE_PREFIXES = ("/v1/", "/v2/", "/inference/", "/cohere/")
+_INFERENCE_PATHS = (
+    "/classify",
+    "/generative_scoring",
+    "/invocations",
+    "/pooling",
+    "/rerank",
+    "/score",
+)
+# Under those prefixes, but they do not run the model.
+_OTHER_SUFFIXES = (
+    "render",
+    "/count_tokens",
+    "/cancel",
+    "/abort_requests",
+    "_lora_adapter",
+    "/apply",
+)
+_OWN_INFERENCE_PATHS = {
+    path: status
+    for feature in FEATURES
+    for path, status in feature.inference_paths.items()
+}
+
+
+def needs_key(path: str) -> bool:
+    return path.removesuffix("/") not in OPEN and not path.startswith(_OPEN_FOLDERS)
+
+
+def is_upstream_inference(scope: Scope) -> bool:
+    if scope["type"] != "websocket" and scope.get("method") != "POST":
+        return False
+    path = get_route_path(scope)
+    return path in _INFERENCE_PATHS or (
+        path.startswith(_INFERENCE_PREFIXES) and not path.endswith(_OTHER_SUFFIXES)
+    )
+
+
+def is_inference(scope: Scope) -> bool:
+    return is_upstream_inference(scope) or (
+        scope.get("method") == "POST" and get_route_path(scope) in _OWN_INFERENCE_PATHS
+    )
+
+
+def busy_status(scope: Scope) -> HTTPStatus:
+    """The status that tells this inference route's caller to come back later."""
+    path = get_route_path(scope)
+    return _OWN_INFERENCE_PATHS.get(path, HTTPStatus.SERVICE_UNAVAILABLE)

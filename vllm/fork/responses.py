@@ -1,0 +1,47 @@
+"""`/v1/responses`, with the status "incomplete" for a request that was aborted.
+
+An error would not do here: upstream's handler cannot put one into a stream, or into a
+response that runs in the background.
+"""
+
+from collections.abc import AsyncIterator
+from typing import Any
+
+from vllm.entrypoints.openai.responses.context import SimpleContext
+from vllm.entrypoints.openai.responses.protocol import (
+    ResponsesRequest,
+    ResponsesResponse,
+)
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.fork import aborts
+from vllm.sampling_params import SamplingParams
+
+
+def _was_aborted(context: Any) -> bool:
+    if isinstance(context, SimpleContext):
+        return context.last_output is not None and aborts.was_aborted(
+            context.last_output
+        )
+    return context.finish_reason == "abort"
+
+
+class Responses(OpenAIServingResponses):
+    async def responses_full_generator(
+        self,
+        request: ResponsesRequest,
+        sampling_params: SamplingParams,
+        result_generator: AsyncIterator[Any],
+        context: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> ErrorResponse | ResponsesResponse:
+        """Streams end here too. The store holds this very object, so it follows."""
+        response = await super().responses_full_generator(
+            request, sampling_params, result_generator, context, *args, **kwargs
+        )
+        if isinstance(response, ResponsesResponse) and _was_aborted(context):
+            response.status = "incomplete"
+            if response.output and hasattr(last := response.output[-1], "status"):
+                last.status = "incomplete"
+        return response
