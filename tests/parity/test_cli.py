@@ -11,6 +11,7 @@ import pytest
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
 from tests.support.server import _SHARED_CORES, ONE_PROCESS, SMALL, Server, free_port
+from vllm.fork import servers
 from vllm.parity import cli, launch, prompts
 from vllm.parity.compare import Answer, compare
 from vllm.parity.errors import ParityError
@@ -105,7 +106,7 @@ def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
             own = set(psutil.Process().children(recursive=True)) - others
             events.append((name, bool(own)))
             yield engine
-        events.append((name, any(map(launch._is_alive, own))))
+        events.append((name, any(map(servers._is_alive, own))))
 
     monkeypatch.setattr(launch, "serving", watched)
     code, out, err = parity(

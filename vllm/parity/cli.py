@@ -6,37 +6,23 @@ import math
 import os
 import shlex
 import signal
-import sys
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from tqdm import tqdm
-
+from vllm.fork import commands
 from vllm.parity import prompts, states
-from vllm.parity.errors import ParityError
-from vllm.parity.report import Report, printable
+from vllm.parity.report import Report
 from vllm.parity.run import Run
 
-# As in `vllm poc`: a crash exits with 1 too, so the verdict has a code of its own.
-PASS, ERROR, DIFFERENT = 0, 1, 2
+PASS, ERROR, DIFFERENT = 0, commands.ERROR, 2
 
-
-def _number(text: str) -> float:
-    if not 0 < (value := float(text)) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
-    return value
-
-
-def _count(text: str) -> int:
-    _number(text)
-    return int(text)
+_count = commands.number(int, 1, commands.MAX_INT, "above 0, and whole")
+_gap = commands.number(float, math.ulp(0), commands.MAX_INT, "above 0")
 
 
 def _url(text: str) -> str:
-    parts = urlsplit(text)
-    if parts.scheme not in ("http", "https") or not parts.hostname:
+    if "://" not in text:
         raise argparse.ArgumentTypeError("must be like http://localhost:8000")
-    return text
+    return str(commands.http_url(text))
 
 
 def _states(text: str) -> list[str]:
@@ -66,10 +52,16 @@ def _parser() -> argparse.ArgumentParser:
         help="the Python of a plain install (default: %(default)s, from `make stock`)",
     )
     reference("--reference-url", type=_url, metavar="URL", help="or a running one")
-    add("--reference-api-key", metavar="KEY", help="the key of --reference-url")
+    add(
+        "--reference-api-key",
+        type=commands.api_key,
+        metavar="KEY",
+        help="the key of --reference-url",
+    )
     add("--url", type=_url, help="a running fork, in place of starting one")
     add(
         "--api-key",
+        type=commands.api_key,
         metavar="KEY",
         default=os.environ.get("VLLM_API_KEY"),
         help="the key of --url (default: VLLM_API_KEY)",
@@ -90,7 +82,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--max-tokens", type=_count, default=64, metavar="N", help="default: 64")
     add(
         "--near-tie",
-        type=_number,
+        type=_gap,
         default=0.25,
         metavar="GAP",
         help="the largest logprob gap that counts as a near-tie (default: 0.25)",
@@ -98,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--allow-near-ties", action="store_true", help="let near-ties pass")
     add(
         "--timeout",
-        type=_number,
+        type=commands.seconds,
         default=1800,
         metavar="SECONDS",
         help="for a server's start, and for each reply (default: 1800)",
@@ -129,7 +121,7 @@ def _run(args: argparse.Namespace) -> Report:
         for number in (signal.SIGTERM, signal.SIGHUP)
     }
     try:
-        with tqdm(total=total, unit=" prompts", leave=False, disable=None) as bar:
+        with commands.progress("", total, unit=" prompts") as bar:
             return Run(args, chosen, bar).report()
     finally:
         for number, handler in handlers.items():
@@ -137,14 +129,10 @@ def _run(args: argparse.Namespace) -> Report:
 
 
 def main(argv: list[str]) -> int:
-    try:
+    def command() -> int:
         args = _parse(argv)
         report = _run(args)
-    except SystemExit as stop:  # From argparse, whose 2 would read as a verdict.
-        return ERROR if stop.code else PASS
-    except (ParityError, KeyboardInterrupt) as error:
-        lines = f"error: {str(error) or 'interrupted'}".split("\n")
-        print(*map(printable, lines), sep="\n", file=sys.stderr)
-        return ERROR
-    print(json.dumps(report.as_json()) if args.json else report.as_table())
-    return PASS if report.passed else DIFFERENT
+        print(json.dumps(report.as_json()) if args.json else report.as_table())
+        return PASS if report.passed else DIFFERENT
+
+    return commands.run(command)

@@ -1,5 +1,10 @@
 """The command's one error."""
 
+from vllm.fork.commands import CommandError
 
-class ParityError(Exception):
-    """Ends the command with a message, and no verdict."""
+
+class ParityError(CommandError):
+    """Its text may have several lines, such as the end of a server's log."""
+
+    def lines(self) -> list[str]:
+        return str(self).split("\n")

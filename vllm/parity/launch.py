@@ -2,8 +2,6 @@
 
 import os
 import secrets
-import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -11,12 +9,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import psutil
-
+from vllm.fork import servers
 from vllm.parity.client import Engine
 from vllm.parity.errors import ParityError
 
-_STOP_SECONDS = 30
 _LOG_LINES = 15
 # These would turn on features that the other side lacks.
 _FORK_VARIABLES = ("VLLM_POC_PROFILE", "VLLM_ENABLE_POC")
@@ -58,12 +54,6 @@ def holds_fork(python: Path) -> bool:
     return found == [b"fork"]
 
 
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def _wait_until_up(engine: Engine, process: subprocess.Popen, timeout: float) -> None:
     deadline = time.monotonic() + timeout
     while process.poll() is None:
@@ -76,38 +66,11 @@ def _wait_until_up(engine: Engine, process: subprocess.Popen, timeout: float) ->
     raise ParityError(f"the {engine.name} exited with {process.returncode} at start-up")
 
 
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
-def _stop(process: subprocess.Popen) -> None:
-    """Return only when its workers have gone too, and with them their memory."""
-    workers = []
-    with suppress(psutil.NoSuchProcess):
-        workers = psutil.Process(process.pid).children(recursive=True)
-    try:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_STOP_SECONDS)
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
-    deadline = time.monotonic() + _STOP_SECONDS
-    while any(map(_is_alive, workers)):
-        if time.monotonic() > deadline:
-            raise ParityError(f"workers of the server {process.pid} will not exit")
-        time.sleep(0.1)
-
-
 @contextmanager
 def serving(
     name: str, python: Path, model: str, flags: Sequence[str], timeout: float
 ) -> Iterator[Engine]:
-    port, api_key = _free_port(), secrets.token_hex()
+    port, api_key = servers.free_port(), secrets.token_hex()
     engine = Engine(name, f"http://127.0.0.1:{port}", api_key, timeout, is_ours=True)
     command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
     with tempfile.NamedTemporaryFile(
@@ -133,6 +96,6 @@ def serving(
         lines = [str(error), *tail[-_LOG_LINES:], f"Its log is {log}"]
         raise ParityError("\n".join(lines)) from None
     finally:
-        _stop(process)
+        servers.stop(process)
         if not keep_log:
             log.unlink()

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from vllm.fork.commands import read_text
 from vllm.parity.errors import ParityError
 
 Prompt = str | list[int]
@@ -26,20 +27,7 @@ BUILT_IN: tuple[Prompt, ...] = (
 
 
 def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise ParityError(f"cannot read {path}: {error.strerror}") from None
-    if len(raw) > MAX_BYTES:
-        raise ParityError(f"{path} is larger than {MAX_BYTES >> 20} MiB")
-    try:
-        text = raw.decode(json.detect_encoding(raw))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise ParityError(
-            f"{path}, line {line}: not Unicode; save it as UTF-8"
-        ) from None
+    text = read_text(path, MAX_BYTES, ParityError)
     if "\0" in text:
         raise ParityError(f"{path} is not a text file")
     return text

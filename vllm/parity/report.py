@@ -5,17 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from vllm.fork.commands import printable
 from vllm.parity.client import Engine
 from vllm.parity.compare import Comparison, Side, Summary
 from vllm.parity.prompts import Prompt
 
 _COLUMNS = "{:>3}  {:<26}  {:>9}  {:<12}  {:>6}  {:>5}  {:>7}"
 _PROMPT_WIDTH = 26
-
-
-def printable(text: str) -> str:
-    """Prompts and servers supply text, which must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 @dataclass

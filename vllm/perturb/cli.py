@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 
 from vllm.exceptions import GracefulHTTPError
+from vllm.fork import commands
 from vllm.perturb.state import Recipe, Term, Terms
 
 _EPILOG = """Other flags are those of `vllm serve`, such as --dtype, --perturb-exclude
@@ -44,7 +45,10 @@ def _chosen(args: argparse.Namespace) -> Recipe | list[Term]:
             return [Term(seed=args.seed, sigma=args.sigma, negate=args.negate)]
         if args.sigma is not None or args.negate:
             raise ValueError("--sigma and --negate go with --seed, not --state")
-        text = sys.stdin.read() if args.state == "-" else Path(args.state).read_text()
+        if args.state == "-":
+            text = commands.decode(sys.stdin.buffer.read(), "stdin")
+        else:
+            text = commands.read_text(Path(args.state))
         if text.lstrip().startswith("["):
             return TypeAdapter(Terms).validate_json(text)
         return Recipe.model_validate_json(text)
@@ -89,13 +93,15 @@ def _export(
 
 
 def main(argv: list[str]) -> int:
+    def command() -> int:
+        try:
+            chosen, output = _chosen(args), args.output.resolve()
+            if output.exists() and (not output.is_dir() or any(output.iterdir())):
+                raise ValueError(f"{args.output} exists, and is not an empty folder")
+            print(_export(args.model, output, chosen, rest))
+        except (ValueError, OSError, GracefulHTTPError) as error:
+            raise commands.CommandError(str(error)) from None
+        return 0
+
     args, rest = _parser().parse_known_args(argv)
-    try:
-        chosen, output = _chosen(args), args.output.resolve()
-        if output.exists() and (not output.is_dir() or any(output.iterdir())):
-            raise ValueError(f"{args.output} exists, and is not an empty folder")
-        print(_export(args.model, output, chosen, rest))
-    except (ValueError, OSError, GracefulHTTPError) as error:
-        print(f"vllm perturb export: {error}", file=sys.stderr)
-        return 1
-    return 0
+    return commands.run(command)

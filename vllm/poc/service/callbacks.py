@@ -121,8 +121,9 @@ class RoundFeed:
     async def _finish(self) -> None:
         await asyncio.wait([self._periodic])
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._config.callback_timeout):
-                while not await self._flush():  # noqa: ASYNC110
+            async with asyncio.timeout(self._config.callback_timeout) as limit:
+                # aiohttp takes our timeout for its own if the two fall together.
+                while not (await self._flush() or limit.expired()):  # noqa: ASYNC110
                     await asyncio.sleep(backoff(1, _LONGEST_LAST_DELAY))
 
     async def _flush(self) -> bool:
