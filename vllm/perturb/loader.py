@@ -1,6 +1,7 @@
 """The worker's side: a loader that keeps the base, and the calls that it serves."""
 
 from collections.abc import Generator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from vllm.perturb.recorder import Recorder
 from vllm.perturb.snapshot import LoadedLayer, cannot_refresh, survey
 from vllm.perturb.weights import RankWeights
 from vllm.utils.torch_utils import set_default_torch_dtype
+from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update
 
 logger = init_logger(__name__)
 
@@ -131,6 +133,22 @@ def _refresh_derived(worker: Any) -> None:
     worker.model_runner.on_target_weights_replaced()
 
 
+def _room_for(worker: Any, method: str) -> AbstractContextManager[None]:
+    """Packing a layer takes memory that an extensible KV cache has not left free."""
+    # As in upstream's updates: a runner has no such field until it has a KV cache.
+    kv_cache = getattr(worker.model_runner, "extensible_kv_cache", None)
+    if kv_cache is None or method not in ("write", "check_store", "store"):
+        return nullcontext()
+    return kv_cache_lent_for_weight_update(
+        kv_cache,
+        worker.get_model(),
+        # A switch has drained the requests, and clears the caches before any other
+        # runs. Storing the base goes on beside requests, which need their blocks.
+        reclaimable=method == "write" or worker._kv_cache_reclaimable,
+        fail_if_short=False,
+    )
+
+
 def serve_rpc(worker: Any, method: str, *args: Any) -> dict[str, Any]:
     """It never raises, which would leave the other ranks' replies unread."""
     loader = get_bound_model_loader(worker.get_model())
@@ -146,10 +164,11 @@ def serve_rpc(worker: Any, method: str, *args: Any) -> dict[str, Any]:
             set_default_torch_dtype(config.model_config.dtype),
         ):
             worker.synchronize_device()
-            result = getattr(loader.weights, method)(*args)
-            if method == "write":
-                _refresh_derived(worker)
-            worker.synchronize_device()
+            with _room_for(worker, method):
+                result = getattr(loader.weights, method)(*args)
+                if method == "write":
+                    _refresh_derived(worker)
+                worker.synchronize_device()
     except Refusal as refusal:
         return {"refusal": str(refusal)}
     except Exception as error:

@@ -8,6 +8,7 @@ from torch import nn
 
 from vllm.config.perturb import PerturbConfig
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
+from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.perturb.kernels.blocks import DTYPES
 from vllm.perturb.layers import (
     PackedLayer,
@@ -130,12 +131,13 @@ def survey(
     model: nn.Module, recorder: Recorder, config: PerturbConfig
 ) -> tuple[list[LoadedLayer], list[str]]:
     """The layers that get noise, and the parameters that a loader computed."""
-    encoders = tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
+    towers = model._tower_model_names if supports_multimodal(model) else ()
+    encoders = tuple(f"{name}." for name in towers)
     layers, computed, seen = [], [], set()
     for prefix, module in model.named_modules():
         method = _method(module)
         is_quantised = method and not type(method).__name__.startswith("Unquantized")
-        if getattr(method, "uses_meta_device", False):
+        if method is not None and method.uses_meta_device:
             raise Refusal(
                 f"{prefix} is quantised as it loads; serve a quantised checkpoint"
             )

@@ -18,6 +18,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.exceptions import GracefulHTTPError
+from vllm.fork.access import Access
 from vllm.logger import init_logger
 from vllm.tinker import mapping
 from vllm.tinker.errors import AbortedError, SampleError
@@ -26,6 +27,10 @@ from vllm.tinker.schemas import SampleRequest
 from vllm.utils import random_uuid
 
 logger = init_logger(__name__)
+
+# The handler prepares a call's samples without yielding, each with the whole prompt.
+_MAX_CALL_SAMPLES = 64
+_MAX_CALL_TOKENS = 2**18
 
 
 def _error(reply: ErrorResponse) -> SampleError:
@@ -44,6 +49,7 @@ class Sampler:
     def __init__(self, serving: ServingTokens) -> None:
         self._serving = serving
         self._engine = serving.engine_client
+        self._turn = asyncio.Lock()
 
     async def check_model(self, name: str) -> None:
         probe = {"model": name, "token_ids": [0], "sampling_params": {}}
@@ -74,14 +80,22 @@ class Sampler:
         inner = _inner_request(raw_request, request)
         prefix = raw_request.headers.get("X-Request-Id") or random_uuid()
         indexes = count()
-        max_n = self._engine.vllm_config.scheduler_config.max_num_seqs
+        max_n = min(
+            self._engine.vllm_config.scheduler_config.max_num_seqs,
+            _MAX_CALL_SAMPLES,
+            max(1, _MAX_CALL_TOKENS // request.prompt.num_tokens),
+        )
 
         async def generate(body: Json) -> Json:
             body["request_id"] = f"{prefix}-{next(indexes)}"
+            # One call starts in each turn of the event loop, so /health gets its turns.
+            async with self._turn:
+                await asyncio.sleep(0)
             return await self._generate(body, inner)
 
         try:
-            return await mapping.sample(request, generate, max_n)
+            async with Access.of(self._engine).together():
+                return await mapping.sample(request, generate, max_n)
         except AbortedError:
             # If a PoC round took the engine, say that: it is worth trying again later.
             self._check_admission(0)

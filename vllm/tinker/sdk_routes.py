@@ -4,6 +4,7 @@ Statuses are chosen by what the SDK does with them. It retries a 5xx without end
 a 429 as a call to wait, and submits a sample again when its future answers 410.
 """
 
+import asyncio
 import hashlib
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
@@ -209,7 +210,8 @@ async def retrieve_future(request: Request) -> Response:
         category = "server" if ours else "user"
         return JSONResponse({"error": outcome.message, "category": category})
     if wire.MEDIA_TYPE in request.headers.get("Accept", ""):
-        return Response(wire.encode(orjson.loads(outcome)), media_type=wire.MEDIA_TYPE)
+        message = await asyncio.to_thread(lambda: wire.encode(orjson.loads(outcome)))
+        return Response(message, media_type=wire.MEDIA_TYPE)
     return Response(outcome, media_type="application/json")
 
 

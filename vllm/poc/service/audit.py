@@ -14,7 +14,7 @@ import numpy as np
 
 from vllm.poc.chain import NUM_POINTS
 from vllm.poc.service.challenges import Challenge, DecodeChallenge
-from vllm.poc.service.errors import ComputeError
+from vllm.poc.service.errors import NotFiniteError
 from vllm.poc.validation import StatTest, tally
 
 IMPOSSIBLE_MARGIN = 2.0
@@ -78,7 +78,7 @@ def _verdict(
                 worst > test.dist_threshold,
             )
     if not evidence:
-        raise ComputeError("the model gave no finite score for any of the nonces")
+        raise NotFiniteError("the model gave no finite score for any of the nonces")
     per_nonce = [evidence[nonce] for nonce in claims.nonces if nonce in evidence]
     scorable = np.array([nonce in evidence for nonce in claims.nonces])
     mismatch = np.zeros_like(scorable)

@@ -11,6 +11,9 @@ from vllm.fork.bodies import BodyError
 class PocError(Exception):
     """Becomes a reply of `{"detail": detail}` with `status`."""
 
+    reason: str | None = None
+    """A word beside `detail`, for a caller that must tell this error from others."""
+
     def __init__(self, status: HTTPStatus, detail: Any) -> None:
         super().__init__(detail)
         self.status = status
@@ -22,6 +25,14 @@ class ComputeError(PocError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(HTTPStatus.SERVICE_UNAVAILABLE, cause)
+
+
+class RoundRunningError(PocError):
+    reason = "round_running"
+
+
+class NotFiniteError(ComputeError):
+    reason = "not_finite"
 
 
 @contextmanager

@@ -10,10 +10,10 @@ from yarl import URL
 from vllm.poc import artifacts
 from vllm.poc.service.audit import Claims, audit
 from vllm.poc.service.challenges import Challenge, DecodeChallenge
-from vllm.poc.service.errors import ComputeError
+from vllm.poc.service.errors import NotFiniteError
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.schemas import GenerateRequest
-from vllm.poc.validation import StatTest, judge
+from vllm.poc.validation import StatTest, distances, judge
 from vllm.utils import random_uuid
 
 
@@ -44,6 +44,8 @@ class Job:
     identifiers: dict[str, Any]
     url: URL | None
     request_id: str = field(default_factory=random_uuid)
+    distances: list[float] = field(default_factory=list)
+    """Of each received vector from ours, once a prefill validation has run."""
 
     @classmethod
     def of(cls, body: GenerateRequest, url: URL | None) -> "Job":
@@ -78,10 +80,13 @@ class Job:
             )
         results = await compute(self.challenge, self.nonces)
         if not np.isfinite(results).any():
-            raise ComputeError("the model gave no finite vector for any of the nonces")
+            raise NotFiniteError(
+                "the model gave no finite vector for any of the nonces"
+            )
         if self.received is None:
             return await asyncio.to_thread(self._generated, results)
         vectors = results.astype(artifacts.VECTOR_DTYPE)
+        self.distances.extend(distances(vectors, self.received).tolist())
         return vars(
             await asyncio.to_thread(
                 judge, self.nonces, vectors, self.received, self.test

@@ -14,7 +14,7 @@ from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
 from vllm.poc import artifacts
 from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
-from vllm.poc.service.errors import ComputeError, PocError
+from vllm.poc.service.errors import ComputeError, PocError, RoundRunningError
 from vllm.poc.service.gate import round_notice
 from vllm.poc.service.generate_queue import GenerateQueue
 from vllm.poc.service.manager import NonceManager
@@ -139,7 +139,7 @@ class Node:
         url = self.accept(body)
         await self.require_awake()
         if self._round is not None:
-            raise PocError(HTTPStatus.CONFLICT, "a round is already running")
+            raise RoundRunningError(HTTPStatus.CONFLICT, "a round is already running")
         self._weights.require_checkpoint("a round")
         feed = RoundFeed(
             None if url is None else endpoint(url, "generated"),

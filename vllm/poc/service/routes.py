@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from vllm.fork.bodies import JsonBody
 from vllm.fork.registry import under_profile
+from vllm.poc.service import launch
 from vllm.poc.service.errors import PocError, refusing
 from vllm.poc.service.gate import InferenceGate
 from vllm.poc.service.jobs import Job
@@ -113,7 +114,8 @@ async def versions() -> dict[str, Any]:
 
 async def _error_reply(_: Request, error: Exception) -> Response:
     assert isinstance(error, PocError)
-    return JSONResponse({"detail": error.detail}, error.status)
+    reason = {"reason": error.reason} if error.reason else {}
+    return JSONResponse({"detail": error.detail} | reason, error.status)
 
 
 def add_routes(app: FastAPI) -> None:
@@ -125,4 +127,5 @@ def add_routes(app: FastAPI) -> None:
 
 def attach(app: FastAPI) -> None:
     app.include_router(APIRouter(lifespan=_lifespan))
+    app.include_router(launch.router)
     add_routes(app)
