@@ -113,6 +113,21 @@ class Oracle:
                 hooks.enter_context(layer.register_forward_hook(partial(hook, index)))
             yield
 
+    @contextmanager
+    def _reading(self, keys, id_seed):
+        """Seeded token ids, for layers that route by them."""
+
+        def hook(layer, args, kwargs):
+            ids = mix(keys, id_seed) % self.decoder.config.vocab_size
+            return args, kwargs | {"input_ids": torch.from_numpy(ids).long()[None]}
+
+        with ExitStack() as hooks:
+            if self.decoder.config.model_type == "deepseek_v4":
+                for layer in self.decoder.layers:
+                    handle = layer.register_forward_pre_hook(hook, with_kwargs=True)
+                    hooks.enter_context(handle)
+            yield
+
     def _embeds(self, text, seq_len, stronger=False):
         size = seq_len * self.decoder.config.hidden_size
         return torch.from_numpy(inputs(text, size, stronger)).view(1, seq_len, -1)
@@ -126,7 +141,10 @@ class Oracle:
             text = f"{block_hash}_{public_key}_nonce{nonce}"
             embeds = self._embeds(text, seq_len, poc_stronger_rng)
             with (
-                self._reflecting(block_hash) if self.prefill_reflects else nullcontext()
+                self._reflecting(block_hash)
+                if self.prefill_reflects
+                else nullcontext(),
+                self._reading(range(seq_len), seed(f"{text}_input_ids")),
             ):
                 states = self.decoder(inputs_embeds=embeds, use_cache=False)[0]
             vector = project(states[0, -1], block_hash, public_key, nonce, k_dim)
@@ -136,7 +154,11 @@ class Oracle:
 
     @contextmanager
     def _routing(self, block_hash, nonce, step):
-        gates = [p for n, p in self.decoder.named_parameters() if ".gate.weight" in n]
+        gates = [
+            module.weight
+            for name, module in self.decoder.named_modules()
+            if name.endswith(".gate") and not hasattr(module, "tid2eid")
+        ]
         with ExitStack() as modes:
             for j, weight in enumerate(gates):
                 top_k = self.decoder.config.num_experts_per_tok
@@ -164,13 +186,19 @@ class Oracle:
         embeds, cache = self._embeds(text, seq_len), None
         pick_seed = seed(f"{block_hash}_{public_key}_nonce_{nonce}_pick_256_decode0")
         prefix = f"{block_hash}_nonce{nonce}" if per_nonce_reflection else block_hash
+        ids = range(seq_len), seed(f"{text}_input_ids")
         points, margins = [], []
         for step in range(max_tokens + 1):
             if step:
                 seeded = partial(step_seed, seed(text), points[-1], step)
                 embeds = torch.from_numpy(normal(seeded(0x0D), embeds.shape[-1]))
                 embeds, pick_seed = embeds.view(1, 1, -1), seeded(0x91)
-            with self._reflecting(prefix), self._routing(block_hash, nonce, step):
+                ids = [0], seeded(0x57)
+            with (
+                self._reflecting(prefix),
+                self._routing(block_hash, nonce, step),
+                self._reading(*ids),
+            ):
                 output = self.decoder(inputs_embeds=embeds, cache=cache, use_cache=True)
             cache = output.cache
             q = picked(output.last_hidden_state[0, -1], pick_seed, 256)

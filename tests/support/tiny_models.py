@@ -46,6 +46,45 @@ def _llava():
     )
 
 
+def _deepseek_v4():
+    """A layer of each kind, with the real windows, ratios and `index_topk`."""
+    shape = {"num_hidden_layers": 5, "num_key_value_heads": 1}
+    return hf.DeepseekV4Config(
+        **{k: v for k, v in _COMMON.items() if k != "intermediate_size"} | shape,
+        **_MOE,
+        n_routed_experts=8,
+        topk_method="noaux_tc",
+        num_hash_layers=3,
+        compress_ratios=[0, 0, 4, 128, 4],
+        q_lora_rank=128,
+        o_groups=2,
+        o_lora_rank=128,
+        index_n_heads=4,
+    )
+
+
+def _glm5():
+    """Three dense KDA layers, then sparse MLA and KDA with experts."""
+    text = hf.Glm5NextTextConfig(
+        **_COMMON | {"num_hidden_layers": 5, "num_key_value_heads": 4},
+        **_MOE,
+        n_routed_experts=8,
+        q_lora_rank=128,
+        linear_num_heads=1,
+        index_n_heads=4,
+        index_kpool=4,
+        # The real checkpoint has these, and only vLLM reads them.
+        mhc=True,
+        mla_use_nope=True,
+        indexer_rope_interleave=True,
+        scoring_func="sigmoid",
+        topk_method="noaux_tc",
+    )
+    vision = {"depth": 1, "hidden_size": 64, "num_heads": 2, "out_hidden_size": 256}
+    vision |= {"intermediate_size": 64, "projection_intermediate_size": 64}
+    return hf.Glm5NextConfig(text_config=text, vision_config=vision)
+
+
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(**_COMMON),
     "qwen3": lambda: hf.Qwen3Config(**_COMMON, head_dim=32),
@@ -89,6 +128,8 @@ CONFIGS = {
         position_embedding_type="nope",
     ),
     "llava": _llava,
+    "deepseek_v4": _deepseek_v4,
+    "glm5": _glm5,
 }
 
 
@@ -106,12 +147,38 @@ def _tokenizer():
     )
 
 
+def _vary_constants(model):
+    """Transformers starts these at one value, which would hide how they are used."""
+    for name, tensor in model.state_dict().items():
+        if name.endswith("tid2eid"):
+            order = torch.rand(len(tensor), model.config.n_routed_experts).argsort()
+            tensor.copy_(order[:, : tensor.shape[1]])
+        elif name.endswith(("base", "scale", "sinks", "position_bias")):
+            tensor += 0.3 * torch.randn_like(tensor)
+        elif name.endswith("e_score_correction_bias"):
+            tensor += 0.1 * torch.randn_like(tensor)
+
+
+def _name_as_deepseek_does(file):
+    """Transformers reads the real checkpoint's names, but writes a few of its own."""
+    ours = {
+        "model.": "",
+        "embed_tokens": "embed",
+        "hc_head.hc_": "hc_head_",
+        "attn.norm": "attn.kv_norm",
+    }
+    tensors = load_file(file)
+    for old, new in ours.items():
+        tensors = {name.replace(old, new): tensor for name, tensor in tensors.items()}
+    save_file(tensors, file, {"format": "pt"})
+
+
 def save(family, path):
     if not path.exists():
         config = CONFIGS[family]()
         auto = (
             hf.AutoModelForImageTextToText
-            if family == "llava"
+            if hasattr(config, "vision_config")
             else hf.AutoModelForCausalLM
         )
         with torch.random.fork_rng(devices=[]):
@@ -121,7 +188,11 @@ def save(family, path):
             for name, weight in model.named_parameters():
                 if "norm" in name:
                     weight.data += 0.3 * torch.randn_like(weight)
+            if family in ("deepseek_v4", "glm5"):
+                _vary_constants(model)
         model.save_pretrained(path)
+        if family == "deepseek_v4":
+            _name_as_deepseek_does(path / "model.safetensors")
         _tokenizer().save_pretrained(path)
     return str(path)
 
