@@ -1,11 +1,15 @@
 """Mistakes on the command line are named before any model loads."""
 
 import argparse
+from pathlib import Path
 
 import pytest
 
 from vllm.config import perturb
 from vllm.perturb import cli
+from vllm.perturb.state import Term
+
+RECIPE = Path(__file__).with_name("perturbation.json")
 
 
 @pytest.mark.parametrize(
@@ -52,3 +56,16 @@ def test_variables_stand_in_for_flags(monkeypatch):
 def test_a_setting_needs_the_feature():
     with pytest.raises(ValueError, match="--perturb-noise needs --enable-perturb"):
         resolve("--perturb-noise=randopt")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    "text", ['[{"seed": 7, "sigma": 0.002}]', RECIPE.read_text()], ids=len
+)
+def test_a_state_opens_however_it_was_saved(tmp_path, text, encoding):
+    path = tmp_path / "perturbation.json"
+    path.write_text(text + "\n", encoding, newline="\r\n")
+    args = cli._parser().parse_args(["export", "model", "out", f"--state={path}"])
+    chosen = cli._chosen(args)
+    terms = chosen if isinstance(chosen, list) else chosen.terms
+    assert terms == [Term(seed=7, sigma=0.002)]

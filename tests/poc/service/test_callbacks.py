@@ -197,3 +197,14 @@ def test_backoff_doubles_with_jitter_up_to_its_limit():
         delays = {backoff(failures, 30) for _ in range(50)}
         assert len(delays) > 1
         assert longest / 2 <= min(delays) <= max(delays) <= longest
+
+
+def test_a_503_at_the_stop_loses_nothing(serve, receiver):
+    node = serve(callback_interval=600, callback_timeout=60)
+    receiver.status = 503
+    with node.mining(url=receiver.url):
+        wait_until(node.num_mined)
+    wait_until(lambda: len(receiver.posts) >= 2)
+    receiver.status = 200
+    assert settle(node) == len(receiver.artifacts()) > 0
+    assert dropped(node) == 0

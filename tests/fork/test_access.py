@@ -1,0 +1,76 @@
+"""The rules for using the engine, without one."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from vllm.exceptions import GracefulHTTPError
+from vllm.fork.access import Access, State, Use
+from vllm.sampling_params import SamplingParams
+
+GO, WAIT = "go", "wait"
+USES = Use.INFERENCE, Use.REPLAY, Use.JOB, Use.PROOF, Use.SWITCH
+EXPECTED = {
+    "": (GO, GO, GO, GO, GO),
+    "ROUND": (GO, GO, GO, GO, 409),
+    "ROUND ROUND_OWNS_ENGINE": (503, 503, GO, GO, 409),
+    "JOBS": (GO, GO, GO, GO, 409),
+    "SWITCHING": (WAIT, 503, WAIT, 409, GO),
+    "PERTURBED": (GO, 503, GO, 409, GO),
+    "PERTURBED MIXED": (503, 503, 503, 409, GO),
+    "PERTURBED MIXED SWITCHING": (WAIT, 503, WAIT, 409, GO),
+    "STOPPING SWITCHING": (503, 503, 503, 503, 503),
+}
+
+
+def answer(access, use):
+    try:
+        return GO if access.check(use) else WAIT
+    except GracefulHTTPError as error:
+        return error.http_status
+
+
+@pytest.mark.parametrize("states", EXPECTED)
+def test_the_table(states):
+    access = Access()
+    for name in states.split():
+        access.set(State[name], True)
+    assert tuple(answer(access, use) for use in USES) == EXPECTED[states]
+
+
+def test_a_waiting_request_is_judged_again_when_the_wait_ends():
+    async def main():
+        access = Access()
+        access.set(State.SWITCHING, True)
+        waiting = asyncio.create_task(access.admit(Use.INFERENCE))
+        await asyncio.sleep(0)
+        access.set(State.STOPPING, True)
+        with pytest.raises(GracefulHTTPError, match="shutting down"):
+            await asyncio.wait_for(waiting, 60)
+
+    asyncio.run(main())
+
+
+def test_a_groups_requests_pass_a_switch_that_began_after_it():
+    async def main():
+        access = Access()
+        async with access.together():
+            access.set(State.SWITCHING, True)
+            await asyncio.wait_for(asyncio.create_task(access.admit(Use.INFERENCE)), 60)
+            assert access.num_groups == 1
+        assert access.num_groups == 0
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(access.admit(Use.INFERENCE), 0.01)
+
+    asyncio.run(main())
+
+
+def test_a_replay_that_a_switch_overtook_gives_no_output():
+    access, params = Access(), SamplingParams()
+    output = SimpleNamespace(finished=False)
+    access.set(State.PERTURBED, True, "perturb-1")
+    access.check_output(output, params)
+    params._is_replay = True
+    with pytest.raises(GracefulHTTPError, match="perturb-1"):
+        access.check_output(output, params)
