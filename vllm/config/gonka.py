@@ -7,6 +7,7 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from vllm import envs
+from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
 
 if TYPE_CHECKING:
@@ -27,15 +28,8 @@ _UNREAD_VARIABLES = (
 _FORCE_MQA = "sparse_mla_force_mqa"
 
 
-def is_on() -> bool:
-    profile = envs.VLLM_POC_PROFILE
-    if profile not in ("", "gonka"):
-        raise ValueError(f"VLLM_POC_PROFILE must be 'gonka' or unset, not {profile!r}")
-    return bool(profile)
-
-
 def add_cli_args(parser: argparse.ArgumentParser) -> None:
-    if envs.VLLM_POC_PROFILE != "gonka":
+    if not under_profile():
         return
     parser.add_argument("--gonka-poc-block-prefixes", nargs="*", help=argparse.SUPPRESS)
 
@@ -54,6 +48,10 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
     """Drop what only the network's engine understands."""
+    if not under_profile():
+        if name := envs.VLLM_POC_PROFILE:
+            raise ValueError(f"VLLM_POC_PROFILE must be 'gonka' or unset, not {name!r}")
+        return
     if args.worker_extension_cls == _WORKER_EXTENSION:
         args.worker_extension_cls = ""
     for name in _UNREAD_VARIABLES:
@@ -87,7 +85,7 @@ def choose_kernels(config: "VllmConfig") -> None:
     differ from theirs. A setting of the host's own stands.
     """
     extra = config.additional_config
-    if not (is_on() and isinstance(extra, dict)):
+    if not (under_profile() and isinstance(extra, dict)):
         return
     force_mqa = extra.pop(_FORCE_MQA, True)
     if any(name.startswith("Glm5Next") for name in config.model_config.architectures):

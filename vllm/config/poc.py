@@ -14,12 +14,10 @@ from vllm import envs
 from vllm.config import gonka
 from vllm.config.flags import Flags
 from vllm.config.utils import config
-from vllm.logger import init_logger
+from vllm.fork.registry import under_profile
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-logger = init_logger(__name__)
 
 MAX_SEQ_LEN = 65_536
 MAX_K_DIM = 64
@@ -133,9 +131,8 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
     """Set `args.poc_config`, and adjust the server's other arguments to it."""
-    if profile := gonka.is_on():
-        gonka.resolve_cli_args(args)
-
+    gonka.resolve_cli_args(args)
+    profile = under_profile()
     flags = _FLAGS.given(args)
     enabled = args.enable_poc
     if enabled is None:
@@ -146,10 +143,3 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
         return
     defaults = {"priority": "poc"} if profile else {}
     args.poc_config = _FLAGS.build(flags, defaults | _FLAGS.from_variables())
-
-    if args.grpc or envs.VLLM_USE_RUST_FRONTEND:
-        raise ValueError("PoC needs the Python HTTP server, not --grpc or the Rust one")
-    if not args.headless:
-        if (args.api_server_count or 1) > 1:
-            logger.warning("PoC keeps one round and one queue, so one API server runs.")
-        args.api_server_count = 1
