@@ -130,7 +130,7 @@ def test_the_first_artifact_of_a_nonce_counts(read_text, capsys):
         ('{"status": "queued"}', "holds no artifacts"),
         (lines(FILE, FILE)[:-20], "not JSON or JSON Lines: .* line 2"),
         ("[" * 100_000, "not JSON"),
-        (b"\x1f\x8b\x08\xff", "not UTF-8"),
+        (b"\x1f\x8b\x08\xff", "not Unicode"),
         (FILE | {"artifacts": {"0": "AA"}}, "not a list"),
         (FILE | {"artifacts": [{"nonce": 1.5}]}, "32-bit integer.*1.5"),
         (FILE | {"artifacts": [{"nonce": 2**31}]}, "32-bit integer"),

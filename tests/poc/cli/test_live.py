@@ -131,6 +131,40 @@ def test_a_sound_server_passes_its_self_test(poc, served, scheme):
     assert batched["nonces"] >= 8
 
 
+@either_scheme
+def test_a_preflight_passes_its_own_file_and_lists_other_flags(poc, served, scheme):
+    poc("mine", "-o", "a", "--count=10", *scheme, "--no-round", on=served)
+    same = ["--dtype", "float32", "--max_model_len=1K", "-tp", "1", "--enforce-eager"]
+    other = ["--kv-cache-dtype", "fp8", "-cc", '{"max_cudagraph_capture_size": 608}']
+    Path("a").write_text(json.dumps(load("a") | {"additional_args": same + other}))
+    run = poc("selftest", "--reference=a", *QUICK, "--batch-sizes", on=served)
+    assert (run.code, len(run.json["checks"])) == (0, 6), run.out
+    found = run.json["reference"]
+    assert (found["n_total"], found["n_mismatch"], found["fraud_chance"]) == (10, 0, 0)
+    differences = {each.pop("flag"): each for each in found["flag_differences"]}
+    assert differences["--kv-cache-dtype"] == {"reference": "fp8", "server": "auto"}
+    assert differences["--block-size"] == {"server": 32}
+    assert "--compilation-config.max_cudagraph_capture_size" in differences
+    assert not differences.keys() & {
+        *("--dtype", "--max-model-len", "--tensor-parallel-size", "--enforce-eager"),
+        *("--port", "--api-key"),
+    }
+
+
+def test_the_launch_tells_no_key_or_path(served):
+    text = served.get("/v1/poc/launch").text
+    assert '"max_num_seqs":4' in text
+    assert "tml-key" not in text
+    assert "/" not in text
+
+
+def test_a_cpu_server_beside_a_gpu_fails_at_once(poc, served, faulty, save):
+    proxy = faulty(served, lambda path, body, reply: reply.update(has_gpu=True))
+    run = poc("selftest", "--reference", save("a", unit_vectors(4)), on=proxy)
+    assert (run.code, "VLLM_TARGET_DEVICE=cuda" in run.out) == (2, True)
+    assert not any(path.endswith("/generate") for path in proxy.paths)
+
+
 def _unrepeatable():
     calls = count()
 

@@ -1,7 +1,12 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 from tests.poc.cli.conftest import encoded
+from tests.support.client import POW
+from tests.support.receiver import wait_until
 from vllm.poc import artifacts, seeds
 
 
@@ -31,6 +36,35 @@ def test_jobs_add_up_to_the_verdict_that_the_server_gives(poc, node, honest, sav
     assert (run.code, "7 (malformed)" in run.out) == (0, True)
     run = poc("validate", path, "--dist-threshold=1.1", "--json", on=node)
     assert run.json["mismatch_nonces"] == [7]
+
+
+@pytest.mark.parametrize("scheme", [[], ["--decode", "--max-tokens=3"]], ids=str)
+def test_a_job_without_a_finite_nonce_loses_no_verdict(poc, serve, scheme):
+    node = serve(hidden_size=256)
+    mine = ["mine", "--model=model", "--seq-len=24", "--no-round", *scheme]
+    mine += ["--block-hash=block", "--public-key=key", "--count=9", "-o"]
+    poc(*mine, "file", on=node)
+    node.engine.held, last = True, node.body(nonces=[8])
+    if scheme:
+        last["params"] |= {"decode": True, "max_tokens": 3}
+    node.ok(f"{POW}/generate", last)
+    [request] = wait_until(lambda: [*node.engine.requests.values()])
+    node.engine.non_finite.add(request.poc.pick_seed)
+    node.engine.held = False
+
+    run = poc("validate", "file", "--json", on=node)
+    assert (run.code, run.json["n_total"], run.json["excluded_nonces"]) == (0, 8, [8])
+    assert poc(*mine, "again", "--json", on=node).json["n_artifacts"] == 8
+
+
+def test_trajectories_need_no_k_dim_of_ours(poc, serve):
+    pinned = serve(hidden_size=256, k_dim=8)
+    flags = ["--model=model", "--seq-len=8", "--count=4", "-o", "file"]
+    assert poc("mine", *flags, "--decode", "--max-tokens=3", on=pinned).code == 0
+    assert json.loads(Path("file").read_text())["scheme"] == "decode"
+    run = poc("validate", "file", "--json", on=pinned)
+    assert (run.code, run.json["n_total"]) == (0, 4)
+    poc("mine", *flags, on=pinned).assert_error("k_dim 8, not 12")
 
 
 def test_a_sample_depends_on_its_seed_alone(poc, node, honest, save):

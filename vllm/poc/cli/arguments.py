@@ -5,10 +5,11 @@ vLLM's own parser would log repeated flags to stdout and hide most of the help.
 
 import os
 import re
+import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from vllm.poc.cli import values
+from vllm.poc.cli import networks, values
 from vllm.poc.cli.recording import DEFAULT_K_DIM
 from vllm.poc.cli.report import CommandError
 from vllm.poc.validation import StatTest
@@ -35,17 +36,17 @@ def _server(parser: ArgumentParser) -> None:
     )
 
 
-def _challenge(parser: ArgumentParser, from_file: bool) -> None:
+def _challenge(parser: ArgumentParser, from_file: bool, model: bool = True) -> None:
     def default(text: object) -> str | None:
         return None if from_file else f"default: {text}"
 
     about = "Supplies what a file leaves out, and picks among its records."
     group = parser.add_argument_group("challenge", about if from_file else None)
     add = group.add_argument
-    add("--model", help=default("the server's") or "replaces the name in a file")
+    if model:
+        add("--model", help=default("the server's") or "replaces the name in a file")
     for name in "--block-hash", "--public-key":
-        text = None if from_file else f"vllm-poc{name[1:]}"
-        add(name, default=text, metavar="TEXT", help=default(text))
+        add(name, metavar="TEXT", help=default(f"vllm-poc{name[1:]}"))
     lengths = f"{_NETWORK_SEQ_LEN}, or {_NETWORK_DECODE_LEN} with --decode"
     add("--seq-len", type=values.count, metavar="L", help=default(lengths))
     add("--k-dim", type=values.count, metavar="K", help=default(DEFAULT_K_DIM))
@@ -59,7 +60,7 @@ def _challenge(parser: ArgumentParser, from_file: bool) -> None:
     if not from_file:
         add("--decode", action="store_true", help="use the decode scheme")
     steps = "" if from_file else f"; default: {_NETWORK_DECODE_LEN}"
-    add("--max-tokens", type=values.count, metavar="T", help=f"decode steps{steps}")
+    add("--max-tokens", type=values.index, metavar="T", help=f"decode steps{steps}")
 
 
 def _stat_test(parser: ArgumentParser) -> None:
@@ -84,13 +85,8 @@ def _mine(parser: ArgumentParser) -> None:
     add("--batch-size", type=values.index, metavar="N", help="nonces in flight")
     noted = "only noted in the file; default: %(default)s"
     add("--block-height", type=values.index, default=0, metavar="H", help=noted)
-    add(
-        "--dist-threshold",
-        type=values.distance,
-        default=StatTest.dist_threshold,
-        metavar="T",
-        help=noted,
-    )
+    noted = f"only noted in the file; default: {StatTest.dist_threshold}"
+    add("--dist-threshold", type=values.distance, metavar="T", help=noted)
     add = parser.add_argument_group("callbacks").add_argument
     add(
         "--listen",
@@ -151,18 +147,24 @@ def _calibrate(parser: ArgumentParser) -> None:
         )
     add("--plot", type=Path, metavar="IMAGE", help="save a plot of the distributions")
     add("--p-mismatch", type=values.probability, metavar="P", help="keep it fixed")
-    for name, what in [
-        ("--fraud-threshold", "false accusations"),
-        ("--max-missed-fraud", "missed fraud"),
+    for name, what, default in [
+        ("--fraud-threshold", "false accusations", None),
+        ("--max-missed-fraud", "missed fraud", 0.01),
     ]:
-        text = f"the highest rate of {what} to accept; default: %(default)s"
-        add(name, type=values.risk, default=0.01, metavar="R", help=text)
+        text = f"the highest rate of {what} to accept; default: 0.01"
+        add(name, type=values.risk, default=default, metavar="R", help=text)
     _challenge(parser, from_file=True)
 
 
 def _selftest(parser: ArgumentParser) -> None:
     """Check a server before staking on it, and measure its rate."""
     add = parser.add_argument
+    add(
+        "--reference",
+        type=Path,
+        metavar="FILE",
+        help="also check it against this trusted file, whose challenge is then used",
+    )
     add(
         "--count",
         type=values.number(int, 2, 4096, "a whole number from 2 to 4096"),
@@ -191,10 +193,54 @@ def _selftest(parser: ArgumentParser) -> None:
     _challenge(parser, from_file=False)
 
 
-def _resolve_scheme(args: Namespace) -> None:
+def _tune(parser: ArgumentParser) -> None:
+    """Find the flags with which this machine mines fastest. Give the server's present
+    flags after `--`."""
+    add = parser.add_argument
+    add("model", metavar="MODEL")
+    add(
+        "--reference",
+        type=Path,
+        metavar="FILE",
+        help="a trusted file, whose challenge is mined and which each setting must "
+        "pass against; default: the artifacts of the first setting that starts",
+    )
+    add(
+        "--try",
+        dest="changes",
+        type=shlex.split,
+        action="append",
+        metavar="'[NAME=VALUE] [FLAGS]'",
+        help="a change to try, in place of the built-in ones; repeat it for more",
+    )
+    add("--gpus", type=values.count, metavar="N", help="default: all that are visible")
+    for name, default, metavar, text in [
+        ("--budget", 180, "MINUTES", "stop after this long"),
+        ("--duration", 120, "S", "mine for this long under each setting"),
+        ("--start-timeout", 1200, "S", "give up on a start that takes longer"),
+    ]:
+        text += "; default: %(default)s"
+        add(name, type=values.seconds, default=default, metavar=metavar, help=text)
+    add(
+        "--state",
+        type=Path,
+        default=Path("vllm-poc-tune"),
+        metavar="FOLDER",
+        help="results and logs, from which a later run resumes; default: %(default)s",
+    )
+    add("--retry", action="store_true", help="start settings that failed before again")
+    _stat_test(parser)
+    _challenge(parser, from_file=False, model=False)
+
+
+def _fill_challenge(args: Namespace) -> None:
+    for name in "block_hash", "public_key":
+        if getattr(args, name) is None:
+            setattr(args, name, f"vllm-poc-{name.replace('_', '-')}")
     if args.decode:
         args.seq_len = args.seq_len or _NETWORK_DECODE_LEN
-        args.max_tokens = args.max_tokens or _NETWORK_DECODE_LEN
+        if args.max_tokens is None:
+            args.max_tokens = _NETWORK_DECODE_LEN
         args.poc_stronger_rng = None  # The decode scheme ignores it.
     elif args.max_tokens is not None:
         raise CommandError("--max-tokens needs --decode")
@@ -208,7 +254,7 @@ def parse(argv: list[str]) -> Namespace:
         "vllm poc", description="Proof of Compute from the shell.", epilog=_EXIT_CODES
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_arguments in _mine, _validate, _compare, _calibrate, _selftest:
+    for add_arguments in _mine, _validate, _compare, _calibrate, _selftest, _tune:
         about = add_arguments.__doc__
         command = commands.add_parser(
             add_arguments.__name__.lstrip("_"),
@@ -218,11 +264,19 @@ def parse(argv: list[str]) -> Namespace:
             allow_abbrev=False,  # Or a new flag could break someone's script.
         )
         command.add_argument("--json", action="store_true", help="print JSON")
+        command.add_argument(
+            "--network",
+            choices=networks.MODELS,
+            help="use the network's threshold and binomial test for this model",
+        )
         add_arguments(command)
+    end = argv.index("--") if argv[:1] == ["tune"] and "--" in argv else len(argv)
+    argv, server_flags = argv[:end], argv[end + 1 :]
     # As everywhere in vLLM, a flag may be spelled with underscores.
     args = parser.parse_args(
-        [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), arg) for arg in argv]
+        [re.sub(r"^--[\w-]+", lambda m: m[0].replace("_", "-"), arg) for arg in argv],
+        Namespace(server_flags=server_flags),
     )
-    if "decode" in args:
-        _resolve_scheme(args)
+    if "decode" in args and not getattr(args, "reference", None):
+        _fill_challenge(args)
     return args

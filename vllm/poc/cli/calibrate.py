@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from vllm.poc.cli import planning, plots, verdicts
+from vllm.poc.cli import networks, planning, plots, verdicts
 from vllm.poc.cli.compare import NO_MARGINS
 from vllm.poc.cli.pairs import Pair
 from vllm.poc.cli.reading import json_values
 from vllm.poc.cli.recording import Challenge
 from vllm.poc.cli.report import CommandError, Exit, Report, Rows, tell
+from vllm.poc.validation import StatTest
 
-NETWORK_SAMPLE_SIZE = 200
+NETWORK_SAMPLE_SIZE = networks.SAMPLE_SIZE
 _SHAPE = ("seq_len", "k_dim", "max_tokens")
 
 
@@ -152,12 +153,17 @@ def run(args: Namespace) -> Report:
     cheating = [_sample(paths, "cheating", given) for paths in args.cheating]
     samples = honest + cheating
     _check_alike(samples)
+    networks.advise(args, (sample.challenge.model for sample in samples))
+    p_mismatch, fraud_threshold = args.p_mismatch, StatTest.fraud_threshold
+    if args.network:
+        p_mismatch = networks.P_MISMATCH if p_mismatch is None else p_mismatch
+        fraud_threshold = networks.FRAUD_THRESHOLD
     plan_against = partial(
         planning.plan,
         [sample.values for sample in honest],
-        fraud_threshold=args.fraud_threshold,
+        fraud_threshold=args.fraud_threshold or fraud_threshold,
         max_missed_fraud=args.max_missed_fraud,
-        p_mismatch=args.p_mismatch,
+        p_mismatch=p_mismatch,
     )
     plan = plan_against([sample.values for sample in cheating])
     if args.plot:
@@ -182,7 +188,7 @@ def run(args: Namespace) -> Report:
         return Report(fields | more_fields, rows + more_rows)
 
     hidden = [s.name for s in cheating if plan_against([s.values]) is None]
-    fixed = "" if args.p_mismatch is None else f" at --p-mismatch {args.p_mismatch:g}"
+    fixed = "" if p_mismatch is None else f" at --p-mismatch {p_mismatch:g}"
     rows.append(
         (
             "no recommendation",

@@ -1,10 +1,12 @@
 """A server's PoC routes, with every failure as one line."""
 
 import json
+import math
 import time
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from http import HTTPStatus
 from itertools import islice
 from typing import Any
@@ -24,6 +26,8 @@ from vllm.poc.cli.report import CommandError
 from vllm.poc.validation import StatTest
 
 POW = "/api/v1/pow"
+MANAGER_POW = "/api/v1/inference/pow"
+"""Where the node manager serves them, passing each job to one of its replicas."""
 CONTROL_SECONDS = 20
 WORK_SECONDS = 3600
 MAX_JOB_NONCES = 4096
@@ -31,6 +35,8 @@ CLEAR_GAIN = 1.3
 """A ratio of two rates that is more than noise."""
 _FIRST_JOB_NONCES = 8
 _SHORT_JOB_SECONDS = 2
+# The manager gives a call 60 s, so a job that took this long must not be doubled.
+_MANAGER_JOB_SECONDS = 20
 
 Reply = dict[str, Any]
 
@@ -38,9 +44,18 @@ Reply = dict[str, Any]
 class Refused(CommandError):
     """The server answered, and not with 200."""
 
-    def __init__(self, message: str, status: int) -> None:
+    def __init__(self, message: str, status: int, reply: Reply | None = None) -> None:
         super().__init__(message)
         self.status = status
+        self.reply = reply or {}
+
+
+def _unwrapped(text: Any) -> Reply | None:
+    """An error's JSON object. The manager wraps a replica's, as text, in its own."""
+    with suppress(ValueError, TypeError):
+        if isinstance(reply := json.loads(text), dict):
+            return _unwrapped(reply.get("detail")) or reply
+    return None
 
 
 def _cause(path: str, status: int, text: str) -> str:
@@ -49,7 +64,7 @@ def _cause(path: str, status: int, text: str) -> str:
     if status == HTTPStatus.NOT_FOUND and path.startswith(POW):
         return "it has no PoC routes; start it with --enable-poc"
     try:
-        reply = json.loads(text)
+        reply = _unwrapped(text) or {}
         detail = reply.get("detail") or reply["error"]
         if isinstance(detail, str):
             return detail[:500]
@@ -93,10 +108,25 @@ class Client:
         self._url = url
         self._session = session
         self.name = str(url.with_user(None)).rstrip("/")
+        self.is_manager = False
+
+    @property
+    def max_job_seconds(self) -> float:
+        return _MANAGER_JOB_SECONDS if self.is_manager else math.inf
+
+    async def find_routes(self) -> None:
+        try:
+            await self.text(f"{MANAGER_POW}/status")
+            self.is_manager = True
+        except Refused as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.UNAUTHORIZED):
+                raise
 
     async def text(self, path: str, body: Any = None, seconds: float = 0) -> str:
         """GET, or POST if there is a body."""
         seconds = seconds or CONTROL_SECONDS
+        if self.is_manager:
+            path = path.replace(POW, MANAGER_POW, 1)
         try:
             async with self._session.request(
                 "GET" if body is None else "POST",
@@ -111,8 +141,10 @@ class Client:
         except (aiohttp.ClientError, ValueError) as error:
             raise CommandError(f"no answer from {self.name}: {error}") from None
         if status != HTTPStatus.OK:
-            cause = _cause(path, status, text)
-            raise Refused(f"{self.name} answered {status} to {path}: {cause}", status)
+            message = f"{self.name} answered {status} to {path}"
+            raise Refused(
+                f"{message}: {_cause(path, status, text)}", status, _unwrapped(text)
+            )
         return text
 
     async def call(
@@ -130,12 +162,41 @@ class Client:
             )
         return reply
 
+    async def call_if_served(
+        self, path: str, body: Any = None, *, needs: str, seconds: float = 0
+    ) -> Reply | None:
+        """None for a 404, as from a manager that does not pass the route on."""
+        try:
+            return await self.call(path, body, needs=needs, seconds=seconds)
+        except Refused as error:
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
+            return None
+
+    async def submit(
+        self, route: str, body: dict[str, Any], *, needs: str, seconds: float = 0
+    ) -> Reply:
+        """Post a round or a job."""
+        call = partial(self.call, f"{POW}/{route}", needs=needs, seconds=seconds)
+        try:
+            return await call(body)
+        except Refused as error:
+            # No trajectory depends on k_dim, but a server may insist on its own.
+            match body["params"], error.reply.get("detail"):
+                case {"decode": True}, {"fields": ["k_dim"], "deployed": {"k_dim": k}}:
+                    return await call(body | {"params": body["params"] | {"k_dim": k}})
+            raise
+
+    async def launch(self) -> Reply | None:
+        return await self.call_if_served("/v1/poc/launch", needs="settings")
+
     async def status(self) -> Reply:
         return await self.call(f"{POW}/status", needs="status")
 
     async def version(self) -> str:
-        reply = await self.call(f"{POW}/versions", needs="vllm_version")
-        return reply["vllm_version"]
+        call = self.call_if_served if self.is_manager else self.call
+        reply = await call(f"{POW}/versions", needs="vllm_version")
+        return reply["vllm_version"] if reply else "behind a node manager"
 
     async def metric(self, name: str) -> float:
         """0 if the server does not show it."""
@@ -148,16 +209,29 @@ class Client:
     async def with_model(self, challenge: Challenge) -> Challenge:
         if challenge.model is not None:
             return challenge
-        models = await self.call("/v1/models", needs="data")
-        if not models["data"]:
+        models = await self.call_if_served("/v1/models", needs="data")
+        if not (models and models["data"]):
             raise CommandError(f"{self.name} lists no model; name it with --model")
         return replace(challenge, model=models["data"][0]["id"])
 
     async def _job(self, body: dict[str, Any], needs: str) -> Reply:
         # A waited-for job ends with its connection, so none outlives the command.
         body = body | {"wait": True}
-        path = f"{POW}/generate"
-        return await self.call(path, body, needs=needs, seconds=WORK_SECONDS)
+        try:
+            return await self.submit(
+                "generate", body, needs=needs, seconds=WORK_SECONDS
+            )
+        except Refused as error:
+            # To the server that is a failure, but this job is one part of our work.
+            if error.reply.get("reason") != "not_finite":
+                raise
+        nothing = {"artifacts": [], "n_total": 0, "n_mismatch": 0, "per_nonce": []}
+        return nothing | {"mismatch_nonces": [], "excluded_nonces": body["nonces"]}
+
+    def in_jobs(
+        self, nonces: Sequence[int], size: int = _FIRST_JOB_NONCES
+    ) -> Iterator[list[int]]:
+        return in_jobs(nonces, size, self.max_job_seconds)
 
     async def generate(
         self, challenge: Challenge, nonces: Sequence[int], batch_size: int | None = None
@@ -183,22 +257,31 @@ class Client:
 
 
 @asynccontextmanager
-async def connect(url: URL, api_key: str | None) -> AsyncIterator[Client]:
+async def connect(
+    url: URL, api_key: str | None, may_be_manager: bool = True
+) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
         # A kept connection can close under a POST, which is not retried.
         connector=aiohttp.TCPConnector(force_close=True),
     ) as session:
-        yield Client(url, session)
+        client = Client(url, session)
+        if may_be_manager:
+            await client.find_routes()
+        yield client
 
 
-def in_jobs(nonces: Sequence[int]) -> Iterator[list[int]]:
+def in_jobs(
+    nonces: Sequence[int], size: int = _FIRST_JOB_NONCES, max_seconds: float = math.inf
+) -> Iterator[list[int]]:
     """Jobs short enough to show progress, growing while that makes them faster."""
-    remaining, size, best_rate = iter(nonces), _FIRST_JOB_NONCES, 0.0
+    remaining, best_rate = iter(nonces), 0.0
     while job := list(islice(remaining, size)):
         start = time.perf_counter()
         yield job
         seconds = time.perf_counter() - start
+        if seconds > max_seconds:
+            continue
         if seconds < _SHORT_JOB_SECONDS or size / seconds > CLEAR_GAIN * best_rate:
             best_rate = max(best_rate, size / max(seconds, 1e-6))
             size = min(2 * size, MAX_JOB_NONCES)

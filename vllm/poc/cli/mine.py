@@ -2,23 +2,22 @@
 
 import asyncio
 import ipaddress
-import signal
 import time
 from argparse import Namespace
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any
 
 from yarl import URL
 
 from vllm.poc import artifacts
-from vllm.poc.cli import writing
-from vllm.poc.cli.client import Client, connect, in_jobs, work
+from vllm.poc.cli import verdicts, writing
+from vllm.poc.cli.client import Client, connect, work
 from vllm.poc.cli.receiver import receiving
 from vllm.poc.cli.recording import DEFAULT_K_DIM, Answers, Challenge
 from vllm.poc.cli.report import CommandError, Report, progress, tell
 from vllm.poc.cli.rounds import Round
+from vllm.poc.cli.signals import on_signals
 
 _LOOPBACK = URL("http://127.0.0.1")
 
@@ -42,23 +41,6 @@ def _check_callbacks(args: Namespace) -> None:
             )
     elif (own := _address(args.listen)) and own.is_unspecified:
         raise CommandError(f"--listen {own} needs --callback-url")
-
-
-@contextmanager
-def _on_signals(handler: Callable[[], None]) -> Iterator[None]:
-    loop = asyncio.get_running_loop()
-    signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
-        signals.append(signal.SIGHUP)
-    before = {number: signal.getsignal(number) for number in signals}
-    for number in signals:
-        loop.add_signal_handler(number, handler)
-    try:
-        yield
-    finally:
-        for number, previous in before.items():
-            loop.remove_signal_handler(number)
-            signal.signal(number, previous)
 
 
 class Miner:
@@ -140,10 +122,14 @@ class Miner:
 
         async def mine(show: Callable[[int], None]) -> None:
             start = time.monotonic()
-            for job in in_jobs(nonces):
+            for job in self._client.in_jobs(nonces):
                 answers, reply = await self._client.generate(
                     self._challenge, job, args.batch_size
                 )
+                if not answers and self.answers:  # None of this job's was finite.
+                    continue
+                if not answers:
+                    raise CommandError("the model gave no finite result for any nonce")
                 weights = {k: v for k, v in reply.items() if k == "weight_version"}
                 if self.answers and weights != self.weights:
                     raise CommandError("the server's weights changed while mining")
@@ -199,9 +185,14 @@ async def _mine(args: Namespace) -> Report:
     async with connect(args.url, args.api_key) as client:
         source = f"vllm poc mine, on vLLM {await client.version()}"
         challenge = await client.with_model(Challenge.of(args))
+        args.dist_threshold = verdicts.stat_test(args, (), challenge).dist_threshold
+        if client.is_manager and not args.no_round:
+            # Its round would run on every replica, and it does not say whose that is.
+            tell("note", f"{client.name} is a node manager, so jobs do the mining")
+            args.no_round = True
         miner = Miner(args, client, challenge)
         # Until the file is written, so that a second Ctrl-C loses nothing either.
-        with _on_signals(miner.interrupted.set):
+        with on_signals(miner.interrupted.set):
             try:
                 await (miner.with_jobs() if args.no_round else miner.with_round())
             except BaseException:

@@ -12,10 +12,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from typing_extensions import TypedDict
 
+from vllm.fork.commands import read_text
 from vllm.poc.cli.recording import (
     Answers,
     Challenge,
@@ -25,28 +27,40 @@ from vllm.poc.cli.recording import (
     has_points,
 )
 from vllm.poc.cli.report import CommandError, tell
+from vllm.poc.validation import StatTest
+
+_Distance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
+
+
+class _SuggestedTest(TypedDict, total=False):
+    dist_threshold: _Distance
+    p_mismatch: _Probability
+    fraud_threshold: _Probability
+
 
 _NONCES = range(-(2**31), 2**31)
 _VALUE_START = re.compile(r"\S")
 _HEADER = TypeAdapter(Challenge)
 _INTEGER = TypeAdapter(int)
+_REMARKS: dict[str, TypeAdapter] = {
+    "dist_threshold": TypeAdapter(_Distance),
+    "stat_test": TypeAdapter(_SuggestedTest),
+    "additional_args": TypeAdapter(
+        tuple[str, ...], config=ConfigDict(coerce_numbers_to_str=True)
+    ),
+}
 
 Record = dict[str, Any]
 
 
 def json_values(path: Path) -> Iterator[Any]:
+    text = read_text(path)
     try:
-        raw = path.read_bytes()
-        text = raw.decode(json.detect_encoding(raw))
-        del raw
         decoder, end = json.JSONDecoder(), 0
         while start := _VALUE_START.search(text, end):
             value, end = decoder.raw_decode(text, start.start())
             yield value
-    except OSError as error:
-        raise CommandError(f"cannot read {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise CommandError(f"{path} is not UTF-8 or UTF-16 text: {error}") from None
     except (ValueError, RecursionError) as error:
         raise CommandError(f"{path} is not JSON or JSON Lines: {error}") from None
 
@@ -109,10 +123,10 @@ def _artifacts(path: Path, record: Record) -> list[Record]:
     return found
 
 
-def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Any]:
-    """The header, artifacts and threshold of the records that agree with the flags."""
+def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Record]:
+    """The header, artifacts and remarks of the records that agree with the flags."""
     wanted = given.stated()
-    header, found, threshold = dict(wanted), [], None
+    header, found, remarks = dict(wanted), [], {}
     num_skipped, conflict = 0, ""
     for record in _records(path):
         own = _header(path, record)
@@ -130,13 +144,13 @@ def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Any]:
                     f"with {flag(name)}"
                 )
         found += _artifacts(path, record)
-        threshold = record.get("dist_threshold", threshold)
+        remarks |= {k: record[k] for k in _REMARKS if record.get(k) is not None}
     if not found:
         cause = f"has {conflict}" if conflict else "holds no artifacts"
         raise CommandError(f"{path} {cause}")
     if num_skipped:
         tell("note", f"{path}: skipped {num_skipped} records, such as for {conflict}")
-    return header, found, threshold
+    return header, found, remarks
 
 
 def _with_shape(
@@ -166,9 +180,25 @@ def _with_shape(
     return Challenge(**header)
 
 
+def _checked(path: Path, remarks: Record) -> Record:
+    """No artifact depends on a remark, so a malformed one is only left out."""
+    found = {}
+    for name, value in remarks.items():
+        try:
+            found[name] = _REMARKS[name].validate_python(value)
+        except ValidationError as error:
+            cause = error.errors()[0]["msg"]
+            tell("note", f"{path}: ignored {name} {reprlib.repr(value)}: {cause}")
+    if test := found.pop("stat_test", None):
+        beside = {k: v for k, v in found.items() if k == "dist_threshold"}
+        found["stat_test"] = StatTest(**beside | test)
+        found["dist_threshold"] = found["stat_test"].dist_threshold
+    return found
+
+
 def read(path: Path, given: Challenge) -> Recording:
     """`given` supplies what the file leaves out, and picks among its records."""
-    header, found, threshold = _gather(path, given)
+    header, found, remarks = _gather(path, given)
     num_chains = sum(map(has_points, found))
     decode = num_chains > 0
     if decode and (
@@ -195,5 +225,19 @@ def read(path: Path, given: Challenge) -> Recording:
         str(path),
         _with_shape(path, Challenge(**header), answers, decode),
         answers,
-        threshold if isinstance(threshold, int | float) else None,
+        **_checked(path, remarks),
     )
+
+
+def read_whole(path: Path, given: Challenge) -> Recording:
+    """A recording with all that a server needs to compute its nonces again."""
+    recording = read(path, given)
+    stated = recording.challenge.stated()
+    if missing := [
+        k for k in ("block_hash", "public_key", "seq_len") if k not in stated
+    ]:
+        raise CommandError(
+            f"{path} does not state {', '.join(missing)}; give "
+            f"{', '.join(map(flag, missing))}"
+        )
+    return recording

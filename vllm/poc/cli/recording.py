@@ -9,6 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from vllm.poc import artifacts
+from vllm.poc.validation import StatTest
 
 DEFAULT_K_DIM = 12
 _DIGITS = "0123456789abcdef"
@@ -93,6 +94,10 @@ class Recording:
     answers: Answers
     dist_threshold: float | None = None
     """What its author suggests. A prover must not choose its own test."""
+    stat_test: StatTest | None = None
+    """The whole test that its author suggests."""
+    additional_args: tuple[str, ...] = ()
+    """The flags of the server that made it."""
 
     def vectors(self, nonces: Iterable[int]) -> np.ndarray:
         assert self.challenge.k_dim is not None

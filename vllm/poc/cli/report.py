@@ -1,12 +1,22 @@
 """What a command prints, and how it ends."""
 
 import json
-import sys
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
 
-from tqdm import tqdm
+from vllm.fork.commands import CommandError, printable, progress, tell
+
+__all__ = [
+    "Check",
+    "CommandError",
+    "Exit",
+    "Report",
+    "Rows",
+    "printable",
+    "progress",
+    "tell",
+]
 
 Rows = list[tuple[str, str]]
 
@@ -17,23 +27,10 @@ class Exit(IntEnum):
     FRAUD = 2
 
 
-class CommandError(Exception):
-    """Ends a command with one line, and no verdict."""
-
-
-def printable(text: str) -> str:
-    """Files and servers supply text, which must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
-def tell(kind: str, text: str) -> None:
-    tqdm.write(f"{kind}: {printable(text)}", file=sys.stderr)
-
-
-def progress(title: str, total: float | None, **options: Any) -> tqdm:
-    """A bar on stderr, if that is a terminal."""
-    options = {"unit": " nonces", "leave": False, "disable": None} | options
-    return tqdm(desc=title, total=total, dynamic_ncols=True, **options)
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    evidence: str
 
 
 @dataclass(frozen=True)

@@ -44,11 +44,11 @@ class Round:
             )
         self._may_be_running = True  # Also if the reply is lost.
         try:
-            await self._client.call(f"{POW}/init/generate", self._body, needs="status")
+            await self._client.submit("init/generate", self._body, needs="status")
         except Refused as error:
             # A proxy's 5xx does not say what the server did.
             self._may_be_running = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
-            if error.status == HTTPStatus.CONFLICT and "a round" in str(error):
+            if error.reply.get("reason") == "round_running":
                 raise CommandError(f"{error} (--no-round mines with jobs)") from None
             raise
 

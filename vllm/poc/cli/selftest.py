@@ -3,13 +3,13 @@
 import asyncio
 import time
 from argparse import Namespace
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from vllm.poc import artifacts
-from vllm.poc.cli import verdicts
+from vllm.poc.cli import preflight, reference, verdicts
 from vllm.poc.cli.client import (
     CLEAR_GAIN,
     MAX_JOB_NONCES,
@@ -18,7 +18,7 @@ from vllm.poc.cli.client import (
     connect,
 )
 from vllm.poc.cli.recording import Answers, Challenge, Recording, shifted
-from vllm.poc.cli.report import CommandError, Exit, Report, progress
+from vllm.poc.cli.report import Check, CommandError, Exit, Report, Rows, progress, tell
 from vllm.poc.validation import StatTest, distances
 
 _PROMPT = "The lighthouse keeper opened the log book, dipped her pen and wrote:"
@@ -26,12 +26,6 @@ _CHAT_TOKENS = 24
 _CHATS_BESIDE_NONCES = 3
 _FIRST_OPEN_BATCH = 4
 _STEPS_METRIC = "vllm:poc_steps_total"
-
-
-@dataclass(frozen=True)
-class Check:
-    passed: bool
-    evidence: str
 
 
 class SelfTest:
@@ -65,10 +59,18 @@ class SelfTest:
             "ignore_eos": True,
             "return_token_ids": True,
         }
-        reply = await self._client.call(
+        client = self._client
+        call = client.call_if_served if client.is_manager else client.call
+        reply = await call(
             "/v1/completions", body, needs="choices", seconds=WORK_SECONDS
         )
+        if reply is None:
+            return None
         return reply["choices"][0].get("token_ids") or reply["choices"][0]["text"]
+
+    @property
+    def reaches_chat(self) -> bool:
+        return None not in self._chats
 
     def _vectors(self, answers: Answers) -> np.ndarray:
         return Recording("", self._challenge, answers).vectors(answers)
@@ -150,7 +152,8 @@ class SelfTest:
             elapsed = time.perf_counter() - start
             # The engine's own limit shows only in the rate, which then stops rising.
             is_full = batch_size > 0 or count / elapsed < CLEAR_GAIN * last_rate
-            if (is_full and elapsed >= seconds / 2) or count >= MAX_JOB_NONCES:
+            is_last = count >= MAX_JOB_NONCES or elapsed > self._client.max_job_seconds
+            if is_last or (is_full and elapsed >= seconds / 2):
                 break
             count, last_rate = 2 * count, count / elapsed
         steps = await self._client.metric(_STEPS_METRIC) - steps
@@ -170,38 +173,70 @@ def _rate_row(rate: dict[str, Any]) -> tuple[str, str]:
     return f"batch size {rate['batch_size'] or '0 (most)'}", text
 
 
+async def _run_stages(
+    args: Namespace, subject: SelfTest
+) -> tuple[dict[str, Check], list[dict[str, Any]]]:
+    stages = [
+        subject.repeatability,
+        subject.batch_independence,
+        subject.forgery_caught,
+        subject.chat_unchanged,
+    ]
+    checks, rates = {}, []
+    total = 1 + len(stages) + len(args.batch_sizes)
+    with progress("self-test", total, unit=" stages") as bar:
+        await subject.prepare()
+        bar.update()
+        if not subject.reaches_chat:
+            stages.remove(subject.chat_unchanged)
+            tell("note", "this port does not pass chat on, so chat is not checked")
+        for stage in stages:
+            checks[stage.__name__] = await stage()
+            bar.update()
+        for batch_size in args.batch_sizes:
+            rates.append(await subject.rate(batch_size, args.duration))
+            bar.update()
+    return checks, rates
+
+
 async def _selftest(args: Namespace) -> Report:
-    test = verdicts.stat_test(args)
+    trusted = reference.read(args.reference, args) if args.reference else None
+    checks: dict[str, Check] = {}
+    rates: list[dict[str, Any]] = []
+    more_fields: dict[str, Any] = {}
+    more_rows: Rows = []
     async with connect(args.url, args.api_key) as client:
         if (await client.status())["status"] == "GENERATING":
             raise CommandError(
                 f"{client.name} is mining a round, which a self-test would slow down"
             )
-        challenge = await client.with_model(Challenge.of(args))
-        subject = SelfTest(client, challenge, test, args.count)
-        stages = [
-            subject.repeatability,
-            subject.batch_independence,
-            subject.forgery_caught,
-            subject.chat_unchanged,
-        ]
-        checks, rates = {}, []
-        total = 1 + len(stages) + len(args.batch_sizes)
-        with progress("self-test", total, unit=" stages") as bar:
-            await subject.prepare()
-            bar.update()
-            for stage in stages:
-                checks[stage.__name__] = await stage()
-                bar.update()
-            for batch_size in args.batch_sizes:
-                rates.append(await subject.rate(batch_size, args.duration))
-                bar.update()
+        challenge = await client.with_model(
+            trusted.challenge if trusted else Challenge.of(args)
+        )
+        if trusted is None:
+            test = verdicts.stat_test(args, (), challenge)
+        else:
+            trusted = replace(trusted, challenge=challenge)
+            test = reference.stat_test(args, trusted)
+            launch = await client.launch()
+            checks["flavour"] = preflight.flavour(launch)
+            if checks["flavour"].passed:  # Or a real model would take days.
+                (
+                    checks["reference"],
+                    more_fields["reference"],
+                    more_rows,
+                ) = await preflight.compare(client, trusted, test, launch)
+        if "flavour" not in checks or checks["flavour"].passed:
+            subject = SelfTest(client, challenge, test, args.count)
+            own_checks, rates = await _run_stages(args, subject)
+            checks |= own_checks
 
     passed = all(check.passed for check in checks.values())
     fields = {
         **challenge.stated(),
         **vars(test),
         "checks": {name: vars(check) for name, check in checks.items()},
+        **more_fields,
         "rates": rates,
         "passed": passed,
     }
@@ -210,7 +245,8 @@ async def _selftest(args: Namespace) -> Report:
         (name.replace("_", " "), f"{'ok' if c.passed else 'FAILED'}: {c.evidence}")
         for name, c in checks.items()
     ]
-    rows += [*map(_rate_row, rates), ("result", "passed" if passed else "FAILED")]
+    rows += [*more_rows, *map(_rate_row, rates)]
+    rows.append(("result", "passed" if passed else "FAILED"))
     return Report(fields, rows, Exit.PASS if passed else Exit.FRAUD)
 
 

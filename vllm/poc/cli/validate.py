@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from vllm.poc.cli import verdicts
-from vllm.poc.cli.client import Client, Reply, connect, in_jobs
-from vllm.poc.cli.reading import read
-from vllm.poc.cli.recording import Challenge, Recording, flag
+from vllm.poc.cli.client import Client, Reply, connect
+from vllm.poc.cli.reading import read_whole
+from vllm.poc.cli.recording import Challenge, Recording
 from vllm.poc.cli.report import CommandError, Report, progress, tell
 from vllm.poc.validation import StatTest, distances
 
@@ -69,16 +69,17 @@ def _with_figures(nonces: list[int], figures: dict[int, float | None]) -> list[s
     return [texts.get(nonce, str(nonce)) for nonce in nonces]
 
 
-async def _validate(args: Namespace, recording: Recording, test: StatTest) -> Report:
+async def _validate(args: Namespace, recording: Recording) -> Report:
     nonces = _sample(recording, args.sample, args.seed)
     async with connect(args.url, args.api_key) as client:
         challenge = await client.with_model(recording.challenge)
         if recording.challenge.model is None:
             tell("note", f"{recording.name} names no model; the server's is assumed")
         recording = replace(recording, challenge=challenge)
+        test = verdicts.stat_test(args, [recording])
         replies = []
         with progress("validating", len(nonces)) as bar:
-            for job in in_jobs(nonces):
+            for job in client.in_jobs(nonces):
                 answers = {nonce: recording.answers[nonce] for nonce in job}
                 replies.append(await client.validate(challenge, answers, test))
                 bar.update(len(job))
@@ -112,15 +113,5 @@ async def _validate(args: Namespace, recording: Recording, test: StatTest) -> Re
 
 
 def run(args: Namespace) -> Report:
-    recording = read(args.file, Challenge.of(args))
-    stated = recording.challenge.stated()
-    if missing := [
-        k for k in ("block_hash", "public_key", "seq_len") if k not in stated
-    ]:
-        raise CommandError(
-            f"{recording.name} does not state {', '.join(missing)}; give "
-            f"{', '.join(map(flag, missing))}"
-        )
-    return asyncio.run(
-        _validate(args, recording, verdicts.stat_test(args, [recording]))
-    )
+    recording = read_whole(args.file, Challenge.of(args))
+    return asyncio.run(_validate(args, recording))

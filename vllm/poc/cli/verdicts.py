@@ -2,14 +2,15 @@
 
 from argparse import Namespace
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 from scipy.stats import binom
 
-from vllm.poc.cli.recording import Recording
+from vllm.poc.cli import networks
+from vllm.poc.cli.recording import Challenge, Recording
 from vllm.poc.cli.report import Exit, Rows, tell
 from vllm.poc.validation import StatTest
 
@@ -17,9 +18,21 @@ NUM_SHOWN = 10
 _QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
 
-def stat_test(args: Namespace, recordings: Iterable[Recording] = ()) -> StatTest:
-    given = {field.name: getattr(args, field.name) for field in fields(StatTest)}
-    test = StatTest(**{k: value for k, value in given.items() if value is not None})
+def stat_test(
+    args: Namespace,
+    recordings: Sequence[Recording] = (),
+    challenge: Challenge | None = None,
+    default: StatTest | None = None,
+) -> StatTest:
+    """A flag beats `--network`, which beats the default."""
+    challenges = [challenge] if challenge else [r.challenge for r in recordings]
+    test = default or StatTest()
+    if getattr(args, "network", None):
+        test = networks.MODELS[args.network].test(challenges[0].decode)
+        recordings = ()
+    networks.advise(args, (each.model for each in challenges))
+    given = {field.name: getattr(args, field.name, None) for field in fields(StatTest)}
+    test = replace(test, **{k: v for k, v in given.items() if v is not None})
     for recording in recordings if args.dist_threshold is None else ():
         if recording.dist_threshold not in (None, test.dist_threshold):
             tell(

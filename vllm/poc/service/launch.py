@@ -4,12 +4,10 @@ It tells only numbers, switches and plain words, so no key, path or URL.
 """
 
 import re
-import shutil
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import fields
 from enum import Enum
-from pathlib import Path
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -17,6 +15,7 @@ from fastapi import APIRouter, Request
 from vllm.config import VllmConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.common.startup import redact_sensitive_args
+from vllm.poc import hardware
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 _NESTED = ("attention_config", "compilation_config", "kernel_config")
@@ -61,10 +60,6 @@ def _chosen(config: VllmConfig) -> dict[str, Any]:
     }
 
 
-def _has_gpu() -> bool:
-    return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None
-
-
 @router.get("/v1/poc/launch")
 def launch(request: Request) -> dict[str, Any]:
     """The server's device, its settings, and which of them differ from the defaults."""
@@ -73,7 +68,7 @@ def launch(request: Request) -> dict[str, Any]:
     defaults = _plain(make_arg_parser(FlexibleArgumentParser()).parse_args([]))
     return {
         "device": config.device_config.device_type,
-        "has_gpu": _has_gpu(),
+        "has_gpu": hardware.has_gpu(),
         "settings": settings | _chosen(config),
         "given": [k for k, v in settings.items() if k in defaults and v != defaults[k]],
     }

@@ -1,0 +1,203 @@
+import asyncio
+import os
+import signal
+from contextlib import asynccontextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from yarl import URL
+
+from tests.poc.cli.conftest import unit_vectors
+from tests.support.client import CHALLENGE
+from tests.support.oracle import Oracle
+from tests.support.server import ONE_PROCESS, SMALL
+from vllm.config.kernel import validate_moe_backend
+from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.poc.cli import candidates, flags, trial
+from vllm.poc.cli.candidates import Machine, Setting
+from vllm.poc.cli.client import connect
+from vllm.poc.cli.recording import Challenge
+from vllm.poc.cli.report import CommandError
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+from vllm.v1.attention.backends.registry import AttentionBackendEnum
+
+TUNE = ["tune", "model", "--seq-len=24", "--json"]
+
+
+def test_layouts_begin_with_the_size_that_is_known_to_fit():
+    found = candidates.changes(
+        Machine("CPU", 8, None), candidates.layout(4, 1), "", False
+    )
+    assert [
+        (int(s.flags["--tensor-parallel-size"][0]), s.num_gpus) for s in found[:9]
+    ] == [*((4, 4), (1, 4), (2, 4), (2, 2), (1, 2), (8, 8), (1, 8), (2, 8), (1, 1))]
+
+
+def test_vllm_takes_every_built_in_change():
+    parser, base = make_arg_parser(FlexibleArgumentParser()), candidates.layout(2, 1)
+    found = {
+        str(change): change
+        for capability in (8, 9, 10, 12)
+        for network in (None, "deepseek", "glm")
+        for change in candidates.changes(
+            Machine("", 6, capability), base, network, True
+        )
+    }
+    assert "--moe-backend deep_gemm" in found
+    for change in found.values():
+        args = parser.parse_args(flags.words(change.flags))
+        validate_moe_backend(args.moe_backend)
+        assert args.attention_backend in {None, *AttentionBackendEnum.__members__}
+        assert args.compilation_config.max_cudagraph_capture_size == args.max_num_seqs
+
+
+@pytest.fixture
+def machine(node, faulty, monkeypatch):
+    """Stands in for servers, whose flags say how they behave, to test the search."""
+    state = SimpleNamespace(started=[], on_start=lambda: None)
+
+    def fault(path, body, reply):
+        if path in ("/v1/models", "/v1/completions"):
+            reply.update(data=[{"id": "model"}], choices=[])
+            return 200
+        if "--wrong" in state.started[-1].flags:
+            for artifact in reply.get("artifacts", ()):
+                artifact["nonce"] ^= 1
+
+    @asynccontextmanager
+    async def serving(model, setting, *_):
+        state.started.append(setting)
+        state.on_start()
+        await asyncio.sleep(0.05)
+        if "--broken" in setting.flags:
+            raise CommandError("did not start: broken")
+        async with connect(URL(proxy.url), None) as client:
+            yield client
+
+    async def rate(*_):
+        """Each flag multiplies it by its value; `--late` gains only beside `--b`."""
+        setting = state.started[-1].flags
+        found = 100 * (1.5 if {"--late", "--b"} <= setting.keys() else 1)
+        for name in setting.keys() & {"--a", "--b", "--wrong"}:
+            found *= float(setting[name][0])
+        return found
+
+    proxy = faulty(node, fault)
+    monkeypatch.setattr(trial, "serving", serving)
+    monkeypatch.setattr(trial, "nonces_per_minute", rate)
+    return state
+
+
+def tries(*changes):
+    return [f"--try={change}" for change in changes]
+
+
+def test_the_search_keeps_real_gains_that_pass(poc, machine):
+    changes = tries(
+        "--late", "--a 1.01", "--wrong 9", "--broken", "X=y --b 2", "--b 0.5"
+    )
+    run = poc(*TUNE, *changes, "--", "--port", "5001", "--mine", "a b")
+    best = run.json["best"]
+    assert (run.code, run.json["complete"], best["nonces_per_minute"]) == (0, True, 300)
+    assert best["args"][4:] == ["--mine", "a b", "--b", "2", "--late"]
+    assert best["variables"] == {"X": "y"}
+    causes = {
+        t["evidence"][:19] for t in run.json["trials"] if not t["nonces_per_minute"]
+    }
+    assert causes == {"fails the reference", "did not start: brok"}
+    assert len({*map(str, machine.started)}) == len(machine.started)
+
+
+def test_smaller_replicas_count_as_often_as_they_fit(poc, machine):
+    run = poc(*TUNE, "--gpus=4", *tries("-tp 2 --a 0.6", "-tp 1 --a 0.25"))
+    assert run.json["best"]["nonces_per_minute"] == 120
+
+
+def test_a_run_that_is_stopped_reports_and_resumes(poc, machine):
+    command = [*TUNE, *tries("--broken", "--a 2", "--b 3")]
+    machine.on_start = lambda: (
+        len(machine.started) == 4 and os.kill(os.getpid(), signal.SIGTERM)
+    )
+    run = poc(*command)
+    assert (run.json["complete"], run.json["best"]["nonces_per_minute"]) == (False, 200)
+    assert poc(*command).json["best"]["nonces_per_minute"] == 600
+    assert machine.started[4] == machine.started[3]
+    machine.started.clear()
+    assert '"--a", "2", "--b", "3"]' in poc(*TUNE[:-1], *command[len(TUNE) :]).out
+    assert not machine.started
+    poc(*command, "--retry")
+    assert {"--broken" in setting.flags for setting in machine.started} == {True}
+    poc(*command, "--seq-len=25").assert_error("seq_len 24, not 25", "--state")
+
+
+def test_nothing_is_recommended_if_nothing_passes(poc, machine, save):
+    run = poc(*TUNE, "--reference", save("file", unit_vectors(8)), *tries("--a 2"))
+    assert (run.code, run.json["best"], len(run.json["trials"])) == (1, None, 2)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["--", "--poc-share", "0.5"], "POC_SHARE"),
+        (["--", "-tp", "two"], "whole number"),
+        (["--", "-tp", "2"], "needs 2 GPUs"),
+        (["--try=fast"], "expected a flag"),
+        (["--state=taken"], "cannot use"),
+        (["--state=."], "not a state"),
+    ],
+    ids=str,
+)
+def test_a_mistake_is_named_before_any_start(poc, machine, words, cause):
+    Path("taken").touch()
+    Path("state.json").write_text("[]")
+    poc(*TUNE, *words).assert_error(cause)
+    assert not machine.started
+
+
+def test_a_rate_ends_at_the_last_wave(monkeypatch):
+    """Waves of 100 nonces every 40 s are 150 a minute, whenever the time is up."""
+    clock = SimpleNamespace(now=0)
+    monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(trial, "_POLL_SECONDS", 0)
+
+    async def anything(*_, **__):
+        clock.now = 0
+
+    async def status():
+        clock.now += 1
+        return {"stats": {"total_processed": clock.now // 40 * 100}}
+
+    client = SimpleNamespace(submit=anything, call=anything, status=status)
+    for seconds in 10, 79, 120:
+        assert asyncio.run(trial.nonces_per_minute(client, Challenge(), seconds)) == 150
+
+
+@pytest.mark.slow
+def test_real_servers_are_measured_or_discarded(poc, tiny_model, save, monkeypatch):
+    model = tiny_model("llama")
+    for name, value in (ONE_PROCESS | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+        monkeypatch.setenv(name, value)
+    reference = save("reference", Oracle(model).artifacts(range(16), **CHALLENGE))
+    wrong = "--hf-overrides '{\"rms_norm_eps\": 10.0}'"
+    command = ["tune", model, "--reference", reference, "--duration=2", "--json"]
+    command += tries("--max-num-seqs many", wrong)
+    before = set(psutil.Process().children(recursive=True))
+
+    run = poc(*command, "--budget=0.02", "--", *SMALL)
+    assert (run.code, run.json["complete"], run.json["trials"]) == (1, False, [])
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+    run = poc(*command, "--", *SMALL)
+    first, broken, cheap = run.json["trials"]
+    assert (run.code, run.json["best"]["args"]) == (0, first["args"]), run.err
+    assert first["nonces_per_minute"] > 0
+    assert first["evidence"].startswith("0 of 16")
+    assert "argument --max-num-seqs" in broken["evidence"]
+    assert cheap["evidence"].startswith("fails the reference: 16 of 16")
+    assert set(psutil.Process().children(recursive=True)) <= before
+
+    monkeypatch.setattr(trial, "serving", None)
+    assert poc(*command, "--", *SMALL).json == run.json
+    assert Setting.parse(first["args"]).flags.items() >= flags.parse(SMALL).items()

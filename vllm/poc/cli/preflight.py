@@ -1,0 +1,62 @@
+"""What `vllm poc selftest --reference` adds: the server beside a trusted file."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from vllm.poc import hardware
+from vllm.poc.cli import flags, reference, verdicts
+from vllm.poc.cli.client import Client, Reply
+from vllm.poc.cli.recording import Recording
+from vllm.poc.cli.report import Check, Rows
+from vllm.poc.validation import StatTest
+
+
+def flavour(launch: Reply | None) -> Check:
+    """A server that does not tell is taken to run from this command's own install."""
+    if launch is None:
+        subject, is_cpu = "this command's install", hardware.is_cpu_flavour()
+        has_gpu = hardware.has_gpu()
+    else:
+        subject, is_cpu = "the server", launch["device"] == "cpu"
+        has_gpu = launch["has_gpu"]
+    if is_cpu and has_gpu:
+        return Check(
+            False,
+            f"{subject} runs on the CPU, though its machine has an NVIDIA GPU; install "
+            "again with VLLM_TARGET_DEVICE=cuda",
+        )
+    return Check(True, f"{subject} runs on {'the CPU' if is_cpu else 'GPUs'}")
+
+
+def _flag_rows(differences: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
+    for each in differences:
+        here, there = each.get("server", "not told"), each.get("reference")
+        here, there = ("not set" if side is None else side for side in (here, there))
+        yield "flag differs", f"{each['flag']}: {here} here, {there} in the reference"
+    if not differences:
+        yield "flags", "the same as the reference's"
+
+
+async def compare(
+    client: Client, recording: Recording, test: StatTest, launch: Reply | None
+) -> tuple[Check, dict[str, Any], Rows]:
+    """Differing flags fail nothing: they are where to look if the artifacts do."""
+    differences = None
+    if launch is None:
+        flag_rows = [("flags", "not compared: the server does not tell its own")]
+    elif not recording.additional_args:
+        flag_rows = [("flags", "not compared: the reference states none")]
+    else:
+        differences = flags.differences(flags.parse(recording.additional_args), launch)
+        flag_rows = [*_flag_rows(differences)]
+    standing = await reference.stand(client, recording, test)
+    fields = {
+        "file": recording.name,
+        **standing.fields(),
+        "flag_differences": differences,
+    }
+    rows = [
+        (standing.quantity, verdicts.summary_text(verdicts.summary(standing.gaps))),
+        ("room", standing.room()),
+    ]
+    return Check(standing.passed, standing.evidence()), fields, rows + flag_rows

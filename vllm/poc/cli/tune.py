@@ -1,0 +1,259 @@
+"""`vllm poc tune`: a greedy search, since one start of a real model takes minutes.
+
+Each change is tried on top of the best setting so far, and kept if it is faster and
+its artifacts pass. The list is gone through again until no change gains.
+"""
+
+import asyncio
+import hashlib
+import json
+from argparse import Namespace
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from vllm.poc.cli import (
+    candidates,
+    flags,
+    networks,
+    reference,
+    trial,
+    writing,
+)
+from vllm.poc.cli.candidates import Machine, Setting
+from vllm.poc.cli.client import WORK_SECONDS, Client
+from vllm.poc.cli.recording import Answers, Challenge, Recording
+from vllm.poc.cli.report import CommandError, Exit, Report, tell
+from vllm.poc.cli.signals import on_signals
+from vllm.version import __version__
+
+MIN_GAIN = 1.02
+"""Anything less may be noise, and is not worth a change to a working node."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    log: str
+    nonces_per_minute: float | None = None
+    """Of one replica; None if the setting is discarded."""
+    evidence: str = ""
+    is_error: bool = False
+    """It was discarded without a verdict on its artifacts."""
+
+
+@dataclass
+class State:
+    """What a run leaves for the next."""
+
+    subject: dict[str, Any]
+    """All that an outcome depends on, other than its setting."""
+    outcomes: dict[str, Outcome]
+    own_reference: Answers
+
+    def save(self, path: Path) -> None:
+        with writing.atomically(path) as file:
+            file.write(_STATE.dump_json(self, indent=1))
+
+    @staticmethod
+    def load(path: Path, subject: dict[str, Any]) -> "State":
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.exists():
+                return State(subject, {}, {})
+            state = _STATE.validate_python(json.loads(path.read_bytes()))
+        except OSError as error:
+            raise CommandError(f"cannot use {path}: {error.strerror}") from None
+        except ValueError:
+            raise CommandError(f"{path} is not a state of `vllm poc tune`") from None
+        before = state.subject
+        for name in subject | before:
+            if before.get(name) != subject.get(name):
+                raise CommandError(
+                    f"{path} was measured with {name} {before.get(name)!r}, not "
+                    f"{subject.get(name)!r}; give another --state"
+                )
+        return state
+
+
+_STATE = TypeAdapter(State)
+
+
+class Tuner:
+    def __init__(self, args: Namespace) -> None:
+        self._args = args
+        self.machine = Machine.find(args.gpus)
+        if args.reference:
+            self._reference = reference.read(args.reference, args)
+        else:
+            self._reference = Recording("", Challenge.of(args), {})
+        self.challenge = self._reference.challenge
+        self._test = reference.stat_test(args, self._reference)
+
+        base = Setting.parse(args.server_flags)
+        if not base.has_layout:
+            base = candidates.layout(self.machine.num_gpus, 1) | base
+        self.base = self.best = base
+        network = args.network or networks.recognise(args.model)
+        self._changes = [*map(Setting.parse, args.changes or ())] or candidates.changes(
+            self.machine, base, network, self.challenge.decode
+        )
+        for setting in base, *(base | change for change in self._changes):
+            if not self.num_replicas(setting):
+                raise CommandError(
+                    f"`{setting}` needs {setting.num_gpus} GPUs, and there are "
+                    f"{self.machine.num_gpus}"
+                )
+
+        answers = json.dumps(sorted(self._reference.answers.items())).encode()
+        subject = self.challenge.stated() | vars(self._test)
+        subject |= {
+            "reference": hashlib.sha256(answers).hexdigest()[:16],
+            "duration": args.duration,
+            "device": self.machine.name,
+            "version": __version__,
+        }
+        self._path = args.state / "state.json"
+        self._state = State.load(self._path, subject)
+        writing.check_writable(self._path)
+        self.tried: dict[str, Setting] = {}
+        """In order, those of an earlier run included."""
+
+    def num_replicas(self, setting: Setting) -> int:
+        return self.machine.num_gpus // setting.num_gpus
+
+    def outcome(self, setting: Setting) -> Outcome:
+        return self._state.outcomes[str(setting)]
+
+    def rate(self, setting: Setting) -> float:
+        """Of the whole machine; 0 if the setting is discarded or untried."""
+        if str(setting) not in self.tried:
+            return 0
+        return self.num_replicas(setting) * (
+            self.outcome(setting).nonces_per_minute or 0
+        )
+
+    def describe(self, setting: Setting) -> str:
+        outcome, replicas = self.outcome(setting), self.num_replicas(setting)
+        if outcome.nonces_per_minute is None:
+            return f"discarded: {outcome.evidence} ({self._args.state / outcome.log})"
+        shared = f" in {replicas} replicas" if replicas > 1 else ""
+        return f"{self.rate(setting):,.0f} nonces a minute{shared}; {outcome.evidence}"
+
+    async def _measure(self, client: Client, log: str) -> Outcome:
+        challenge = await client.with_model(replace(self.challenge, model=None))
+        chat = {"model": challenge.model, "prompt": "Hello", "max_tokens": 4}
+        await client.call(
+            "/v1/completions", chat, needs="choices", seconds=WORK_SECONDS
+        )
+        # The check comes first, so it also warms the kernels up for the timing.
+        if answers := self._reference.answers or self._state.own_reference:
+            recording = Recording("", challenge, answers)
+            standing = await reference.stand(client, recording, self._test)
+            if not standing.passed:
+                return Outcome(log, None, f"fails the reference: {standing.evidence()}")
+            evidence = standing.evidence()
+        else:
+            answers, _ = await client.generate(
+                challenge, range(networks.SAMPLE_SIZE), 0
+            )
+            if len(answers) < networks.SAMPLE_SIZE:
+                raise CommandError("the model gave no finite result for some nonces")
+            evidence = "its artifacts are the reference"
+        rate = await trial.nonces_per_minute(client, challenge, self._args.duration)
+        if not self._reference.answers:
+            self._state.own_reference = answers
+        return Outcome(log, rate, evidence)
+
+    async def _try(self, setting: Setting) -> None:
+        args, key = self._args, str(setting)
+        if key in self.tried:
+            return
+        title = f"setting {len(self.tried) + 1}"
+        tell(title, key or "no flags")
+        known = self._state.outcomes.get(key)
+        if known is None or (known.is_error and args.retry):
+            log = f"{hashlib.sha256(key.encode()).hexdigest()[:8]}.log"
+            try:
+                async with trial.serving(
+                    args.model, setting, args.state / log, args.start_timeout
+                ) as client:
+                    outcome = await self._measure(client, log)
+            except CommandError as error:
+                outcome = Outcome(log, None, str(error), is_error=True)
+            self._state.outcomes[key] = outcome
+            self._state.save(self._path)
+        else:
+            title += ", from an earlier run"
+        self.tried[key] = setting
+        tell(title, self.describe(setting))
+
+    async def search(self) -> None:
+        await self._try(self.base)
+        start = None
+        while start != self.best:
+            start = self.best
+            for change in self._changes:
+                setting = self.best | change
+                if self.num_replicas(setting):
+                    await self._try(setting)
+                if self.rate(setting) > MIN_GAIN * self.rate(self.best):
+                    self.best = setting
+
+
+async def _search(tuner: Tuner, seconds: float) -> bool:
+    """Whether it ended by itself, and not by the budget or a signal."""
+    search = asyncio.create_task(tuner.search())
+    with on_signals(search.cancel):
+        await asyncio.wait([search], timeout=seconds)
+        search.cancel()
+        await asyncio.wait([search])
+    if not search.cancelled():
+        search.result()
+    return not search.cancelled()
+
+
+def _report(tuner: Tuner, is_complete: bool) -> Report:
+    def written(setting: Setting) -> dict[str, Any]:
+        return {"args": flags.words(setting.flags), "variables": setting.variables}
+
+    trials = [
+        written(setting)
+        | vars(tuner.outcome(setting))
+        | {"replicas": tuner.num_replicas(setting)}
+        for setting in tuner.tried.values()
+    ]
+    rows = [("challenge", str(tuner.challenge))]
+    for number, (key, setting) in enumerate(tuner.tried.items(), 1):
+        rows += [
+            (f"setting {number}", key or "no flags"),
+            ("", tuner.describe(setting)),
+        ]
+    if not is_complete:
+        rows.append(("unfinished", "run the same command again to go on"))
+    fields = {**tuner.challenge.stated(), "trials": trials, "complete": is_complete}
+    if not (rate := tuner.rate(tuner.best)):
+        rows.append(("result", "no setting has passed"))
+        return Report(fields | {"best": None}, rows, Exit.ERROR)
+
+    best = written(tuner.best)
+    first = tuner.rate(tuner.base)
+    gain = f", {rate / first:.2f} times the first setting" if first else ""
+    rows += [
+        ("best", f"{rate:,.0f} nonces a minute{gain}"),
+        ('"args"', json.dumps(best["args"])),
+        *(("variable", f"{k}={v}") for k, v in best["variables"].items()),
+    ]
+    return Report(fields | {"best": best | {"nonces_per_minute": rate}}, rows)
+
+
+def run(args: Namespace) -> Report:
+    tuner = Tuner(args)
+    if not args.reference:
+        tell(
+            "note",
+            "without --reference, settings are only checked against the first one, "
+            "and not against the network",
+        )
+    return _report(tuner, asyncio.run(_search(tuner, 60 * args.budget)))
