@@ -24,6 +24,7 @@ from tests.replay.network import (
     replay,
     top,
 )
+from tests.support.receiver import wait_until
 from tests.support.tiny_models import VOCAB_SIZE
 
 CONTEXT = 1024
@@ -101,6 +102,7 @@ def test_replays_at_the_context_limit(either_runner):
     reply = server.post(CHAT, body | enforce([*executed["token_ids"], 9]))
     assert reply.status_code == 400
     assert f"context of {CONTEXT}" in reply.text
+    assert reply.json()["error"]["param"] is None
 
 
 def test_a_prompt_that_fills_the_context_is_the_requests_fault(served):
@@ -130,6 +132,7 @@ def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_lives(either_run
     reply = either_runner.post(CHAT, body | enforce([9, VOCAB_SIZE]))
     assert reply.status_code == 400
     assert f"vocabulary of {VOCAB_SIZE}" in reply.json()["error"]["message"]
+    assert reply.json()["error"]["param"] == "enforced_tokens"
     assert answer(either_runner, body | enforce([9, 8]))["token_ids"] == [9, 8]
 
 
@@ -153,6 +156,45 @@ def test_an_id_outside_the_vocabulary_is_refused_and_the_engine_lives(either_run
 def test_a_claim_that_cannot_be_run_is_refused_before_any_stream(served, claim, stream):
     reply = served.post(CHAT, chat(served, max_tokens=None, stream=stream) | claim)
     assert reply.status_code == 400, reply.text
+    # A node with a longer context could run the long ones.
+    convicts = reply.json()["error"]["param"] == "enforced_tokens"
+    assert convicts == (len(str(claim)) < 5000)
+
+
+def test_another_models_ids_convict_nobody(served):
+    body = chat(served, model="other") | enforce([VOCAB_SIZE])
+    assert served.post(CHAT, body).json()["error"]["param"] != "enforced_tokens"
+
+
+def test_a_replay_shows_its_logprobs_and_ids_unasked(served):
+    body = chat(served, logprobs=False, top_logprobs=None, return_token_ids=False)
+    body |= enforce([9, 8])
+    for choice in answer(served, body), joined(open_stream(served, body)):
+        assert choice["token_ids"] == [9, 8, EOS]
+        assert [len(top(position)) for position in positions(choice)] == [5] * 3
+
+
+def test_replays_are_counted_by_status(served):
+    def counts():
+        statuses = ("200", "400", "499", "500", "503")
+        return [served.metric("vllm:replays_total", status=s) for s in statuses]
+
+    def rises():
+        return [now - then for now, then in zip(counts(), before, strict=True)]
+
+    before = counts()
+    replay = chat(served) | enforce([9])
+    answer(served, chat(served, 'Not a replay: "enforced_str": "x"', enforced_str=None))
+    answer(served, replay)
+    joined(open_stream(served, replay))
+    served.post(CHAT, replay | {"temperature": "hot"})
+    served.post(CHAT, replay | enforce(["\ud83d"]))
+    (event,) = open_stream(served, replay | {"structured_outputs": {"regex": "("}})
+    assert event["error"]["code"] == 400
+    with paused(served):
+        served.post(CHAT, replay | {"stream": True}, stream=True).close()
+        wait_until(lambda: sum(rises()) == 6, 60)
+    assert rises() == [2, 3, 1, 0, 0]
 
 
 def test_a_claim_that_leaves_no_token_never_reads_as_a_pass(served, ids):

@@ -8,12 +8,12 @@ import pytest
 import tokenizers
 import transformers
 
-from vllm.entrypoints.generate.base.protocol import FunctionCall
+from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.replay.request import AuditedRequest
-from vllm.replay.serving import AuditedChat, with_lowest_masked_ids
+from vllm.replay.serving import AuditedChat, _ForgivingParser, with_lowest_masked_ids
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 
 
@@ -81,7 +81,9 @@ def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
         parse=parse, set_prompt_token_ids=len, count_reasoning_tokens=len
     )
     tools = [{"type": "function", "function": {"name": "f"}}]
-    request = replay_request(logprobs=True, tools=tools, tool_choice="required")
+    request = replay_request(
+        logprobs=True, tools=tools, tool_choice="required", include_reasoning=False
+    )
 
     async def results():
         output = CompletionOutput(0, "x", [9], -1.0, [{9: Logprob(-1.0)}])
@@ -94,3 +96,13 @@ def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
     (choice,) = asyncio.run(reply).choices
     assert choice.message.content == content
     assert choice.logprobs.content[0].token == "9"
+
+
+@pytest.mark.parametrize("breaks", [_raises, lambda: DeltaMessage(content="\ud83d")])
+def test_a_stream_goes_on_unparsed_once_its_text_breaks_the_parser(breaks):
+    def parse_delta(delta_text, finished):
+        return breaks() if delta_text == "b" else DeltaMessage(reasoning=delta_text)
+
+    parser = _ForgivingParser(SimpleNamespace(parse_delta=parse_delta))
+    deltas = [parser.parse_delta(delta_text=text, finished=False) for text in "abc"]
+    assert [delta.content for delta in deltas] == [None, "b", "c"]

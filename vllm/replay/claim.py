@@ -1,14 +1,14 @@
 """Read the answer that an executor claims.
 
-The executor writes every byte of it, and the network counts a 400 as a pass. So a claim
-is refused only if it cannot be run at all.
+The executor writes every byte of it, so a claim is refused only if it cannot be run at
+all. A 400 whose `param` is "enforced_tokens" convicts the executor, and any other 400
+passes it.
 """
 
 import re
-from http import HTTPStatus
 from typing import Any, Literal
 
-from vllm.exceptions import GracefulHTTPError
+from vllm.exceptions import VLLMValidationError
 
 Mode = Literal["raw_logprobs", "processed_logprobs"]
 
@@ -18,9 +18,19 @@ _NUM_LOW_IDS = 4
 _MIN_TOP_IDS = 10
 
 
-class BadClaim(GracefulHTTPError):
+class BadClaim(VLLMValidationError):
+    """No honest node could run it."""
+
+    blames: str | None = "enforced_tokens"
+
     def __init__(self, message: str) -> None:
-        super().__init__(message, HTTPStatus.BAD_REQUEST)
+        super().__init__(message, parameter=self.blames)
+
+
+class CannotRunHere(BadClaim):
+    """Another node might run it, for instance one with a longer context."""
+
+    blames = None
 
 
 def _token_id(value: Any) -> int | None:

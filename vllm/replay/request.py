@@ -8,10 +8,15 @@ from typing import Any, get_args
 
 from pydantic import PrivateAttr
 
+from vllm.config import ModelConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
+from vllm.renderers import TokenizeParams
 from vllm.replay import claim
 from vllm.sampling_params import SamplingParams
+
+# The fewest that the network compares.
+_TOP_LOGPROBS = 5
 
 
 class AuditedRequest(ChatCompletionRequest):
@@ -45,15 +50,35 @@ class AuditedRequest(ChatCompletionRequest):
     def is_replay(self) -> bool:
         return self.enforced_tokens is not None or self.enforced_str is not None
 
+    def reveal(self, max_logprobs: int) -> None:
+        """A 200 without logprobs would convict the executor."""
+        self.logprobs = self.return_token_ids = True
+        if not self.top_logprobs:
+            most = _TOP_LOGPROBS if max_logprobs < 0 else max_logprobs
+            self.top_logprobs = min(_TOP_LOGPROBS, most)
+
+    def tokenize_params(self, model_config: ModelConfig) -> TokenizeParams:
+        """The executor's, so call it before `force`. Its context may be longer."""
+        context = model_config.max_model_len
+        limits = {
+            field: min(limit, context)
+            for field in (
+                "max_tokens",
+                "max_completion_tokens",
+                "truncate_prompt_tokens",
+            )
+            if (limit := vars(self)[field]) is not None
+        }
+        return self.model_copy(update=limits).build_tok_params(model_config)
+
     def force(
         self, token_ids: list[int], eos_token_id: int | None, max_model_len: int
     ) -> None:
-        """Call before rendering, which refuses a `max_tokens` above the context."""
         self._trace = list(token_ids)
         if eos_token_id is not None and token_ids[-1:] != [eos_token_id]:
             self._trace.append(eos_token_id)
         if not self._trace:
-            raise claim.BadClaim("There is no token to enforce")
+            raise claim.CannotRunHere("There is no token to enforce")
 
         limit = self.max_completion_tokens
         if limit is None:
@@ -74,7 +99,7 @@ class AuditedRequest(ChatCompletionRequest):
         if room < 1:
             return  # The prompt's fault, which upstream reports.
         if self._num_claimed > room:
-            raise claim.BadClaim(
+            raise claim.CannotRunHere(
                 f"{num_prompt_tokens} prompt tokens and {self._num_claimed} enforced "
                 f"tokens exceed the context of {max_model_len}"
             )

@@ -9,6 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from itertools import count
 from typing import Any
 
+from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionLogProb,
     ChatCompletionRequest,
@@ -17,10 +18,12 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import GenerationError, RetryableRequestError, VLLMClientError
+from vllm.fork.access import Access, Use
 from vllm.inputs import TextPrompt
 from vllm.logger import init_logger
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
+from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
 from vllm.replay import claim
 from vllm.replay.request import AuditedRequest
@@ -69,11 +72,44 @@ def _is_replay(request: ChatCompletionRequest) -> bool:
     return isinstance(request, AuditedRequest) and request.is_replay
 
 
+def _with_reasoning(request: ChatCompletionRequest) -> ChatCompletionRequest:
+    """For the reply only: upstream hides the logprobs and ids along with the reasoning.
+
+    The engine must get the executor's value, which decides where a grammar starts.
+    """
+    return request.model_copy(update={"include_reasoning": True})
+
+
+class _ForgivingParser:
+    """Streams plain text from the point where the executor's text breaks the parser."""
+
+    def __init__(self, parser: Parser) -> None:
+        self._parser = parser
+        self._is_broken = False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._parser, name)
+
+    def parse_delta(self, delta_text: str, **kwargs: Any) -> DeltaMessage | None:
+        if not self._is_broken:
+            try:
+                delta = self._parser.parse_delta(delta_text=delta_text, **kwargs)
+                if delta is not None:
+                    delta.model_dump_json()  # Finds lone surrogates.
+                return delta
+            except Exception as error:
+                logger.warning("A replay goes on unparsed: %s", type(error).__name__)
+                self._is_broken = True
+        return DeltaMessage(content=delta_text)
+
+
 class AuditedChat(OpenAIServingChat):
     async def create_chat_completion(
         self, request: ChatCompletionRequest, raw_request: Any = None
     ) -> AsyncGenerator[str, None] | ChatCompletionResponse | ErrorResponse:
         audited = AuditedRequest.from_chat(request)
+        if audited.is_replay:
+            Access.of(self.engine_client).check(Use.REPLAY)
         return await super().create_chat_completion(audited, raw_request)
 
     async def render_chat_request(
@@ -82,8 +118,16 @@ class AuditedChat(OpenAIServingChat):
         if not isinstance(request, AuditedRequest) or not request.is_replay:
             return await super().render_chat_request(request, tok_params)
         max_model_len = self.model_config.max_model_len
-        token_ids = await self._claimed_ids(request)
-        claim.check_vocabulary(token_ids, self.model_config.get_vocab_size())
+        try:
+            token_ids = await self._claimed_ids(request)
+            claim.check_vocabulary(token_ids, self.model_config.get_vocab_size())
+        except claim.BadClaim:
+            # Another model's ids may well be outside this one's vocabulary.
+            if wrong_model := await self._check_model(request):
+                return wrong_model
+            raise
+        tok_params = tok_params or request.tokenize_params(self.model_config)
+        request.reveal(self.model_config.max_logprobs)
         request.force(token_ids, self.renderer.get_eos_token_id(), max_model_len)
         rendered = await super().render_chat_request(request, tok_params)
         if not isinstance(rendered, ErrorResponse):
@@ -108,7 +152,7 @@ class AuditedChat(OpenAIServingChat):
         except UnicodeEncodeError:
             raise claim.BadClaim("enforced_str is not valid Unicode") from None
         except VLLMClientError:
-            raise claim.BadClaim(
+            raise claim.CannotRunHere(
                 f"enforced_str exceeds the context of {params.max_total_tokens} tokens"
             ) from None
         return list(tokens["prompt_token_ids"])
@@ -121,10 +165,15 @@ class AuditedChat(OpenAIServingChat):
         **kwargs: Any,
     ) -> AsyncGenerator[str, None]:
         if _is_replay(request):
-            results = _checked(results)
+            request, results = _with_reasoning(request), _checked(results)
         return super().chat_completion_stream_generator(
             request, results, *args, **kwargs
         )
+
+    def _make_parser(self, request: ChatCompletionRequest, *args: Any) -> Any:
+        parser = super()._make_parser(request, *args)
+        is_streamed_replay = request.stream and _is_replay(request)
+        return _ForgivingParser(parser) if is_streamed_replay else parser
 
     async def chat_completion_full_generator(  # type: ignore[override]
         self,
@@ -136,6 +185,7 @@ class AuditedChat(OpenAIServingChat):
         respond = super().chat_completion_full_generator
         if not _is_replay(request):
             return await respond(request, results, *args, **kwargs)
+        request = _with_reasoning(request)
         # Awaited here, since upstream turns a cancellation, as at shutdown, into 400.
         finished = [result async for result in _checked(results)]
         try:

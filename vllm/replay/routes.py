@@ -1,0 +1,132 @@
+"""Watch the status of every replay, whichever layer of the server answers it."""
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from fastapi import APIRouter, FastAPI
+from prometheus_client import REGISTRY, Counter
+from starlette._utils import get_route_path
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vllm.entrypoints.serve.exception_handling.error_response import (
+    create_error_response,
+)
+from vllm.fork.registry import under_profile
+
+_PATH = "/v1/chat/completions"
+# nginx's code for a caller that left before the answer.
+_CALLER_LEFT = 499
+_USUAL_STATUSES = (200, 400, _CALLER_LEFT, 500, 503)
+# The network's caller reads these as an answer without logprobs, and convicts.
+_MISREAD = frozenset(range(400, 500)) - {400, 422}
+_ERROR_EVENT = b'data: {"error"'
+
+
+def _is_replay(body: bytes) -> bool:
+    if b'"enforced_' not in body:  # Spares ordinary chat a second parsing.
+        return False
+    try:
+        fields = json.loads(body)
+    except (ValueError, RecursionError):
+        return False
+    return isinstance(fields, dict) and any(
+        fields.get(name) is not None for name in ("enforced_tokens", "enforced_str")
+    )
+
+
+class _Reply:
+    """One replay's way out."""
+
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._misread: int | None = None
+        self._reason = b""
+        self._is_settled = False
+        self.status: int = HTTPStatus.INTERNAL_SERVER_ERROR  # If the app raises.
+
+    async def receive(self) -> Message:
+        message = await self._receive()
+        if message["type"] == "http.disconnect":
+            self._settle(_CALLER_LEFT)
+        return message
+
+    def _settle(self, status: int) -> None:
+        if not self._is_settled:
+            self.status, self._is_settled = status, True
+
+    async def send(self, message: Message) -> None:
+        body = message.get("body", b"")
+        if message["type"] == "http.response.start":
+            status = message["status"]
+            if status in _MISREAD and under_profile():
+                self._misread, status = status, HTTPStatus.SERVICE_UNAVAILABLE
+            if status != HTTPStatus.OK:
+                self._settle(status)
+        elif body.startswith(_ERROR_EVENT):
+            self._settle(json.loads(body.removeprefix(b"data: "))["error"]["code"])
+        elif body.startswith(b"data: [DONE]") or not message.get("more_body"):
+            self._settle(HTTPStatus.OK)
+
+        if self._misread is None:
+            return await self._send(message)
+        self._reason += body
+        if message["type"] == "http.response.body" and not message.get("more_body"):
+            await self._send_unavailable()
+
+    async def _send_unavailable(self) -> None:
+        error = create_error_response(
+            f"This node cannot run the replay ({self._misread}): "
+            + self._reason.decode(errors="replace"),
+            "ServiceUnavailableError",
+            HTTPStatus.SERVICE_UNAVAILABLE,
+        )
+        response = JSONResponse(error.model_dump(), error.error.code)
+        await response(self._scope, self._receive, self._send)
+
+
+class ReplayStatuses:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST" or get_route_path(scope) != _PATH:
+            return await self._app(scope, receive, send)
+        # Read here, as a gate further in may refuse a replay without reading it.
+        messages = [await receive()]
+        while messages[-1].get("more_body"):
+            messages.append(await receive())
+        body = b"".join(message.get("body", b"") for message in messages)
+        unread = [messages[-1] | {"body": body}]
+
+        async def receive_again() -> Message:
+            return unread.pop() if unread else await receive()
+
+        if not _is_replay(body):
+            return await self._app(scope, receive_again, send)
+        replays = scope["app"].state.replays
+        reply = _Reply(scope, receive_again, send)
+        try:
+            await self._app(scope, reply.receive, reply.send)
+        finally:
+            replays.labels(int(reply.status)).inc()
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    app.state.replays = replays = Counter(
+        "vllm:replays",
+        "Replays, by HTTP status, or by the code of a stream's error event.",
+        ["status"],
+    )
+    for status in _USUAL_STATUSES:  # So that alerts see zeros, not gaps.
+        replays.labels(status)
+    yield
+    REGISTRY.unregister(replays)
+
+
+def attach(app: FastAPI) -> None:
+    app.include_router(APIRouter(lifespan=_lifespan))
+    app.add_middleware(ReplayStatuses)
