@@ -1,0 +1,73 @@
+"""This fork under the profile, against the real front end of vLLM 0.30."""
+
+import tarfile
+from collections import Counter
+
+import pytest
+
+from tests.release import models
+from tests.release.chats import chats
+from tools import upstream
+from tools.common import cache_dir, sha256
+
+pytestmark = pytest.mark.slow
+
+VERSION = "0.30.0"
+SHA256 = "5f8f4e890c042ffa1c3e103f81c35e2d96f60a0a175ac43a4adbae7006bef62b"
+NUM_CHATS = 500
+
+
+def unpack_release(folder):
+    """Its Python files alone, which run on this environment's libraries."""
+    downloads = cache_dir() / "downloads"
+    archive = downloads / f"vllm-{VERSION}.tar.gz"
+    if not archive.exists():
+        downloads.mkdir(parents=True, exist_ok=True)
+        archive = upstream._download("vllm", VERSION, ".tar.gz", downloads)
+    assert sha256(archive) == SHA256, f"delete {archive} to download it again"
+    with tarfile.open(archive) as files:
+        wanted = (
+            file
+            for file in files
+            if file.name.startswith(f"vllm-{VERSION}/vllm/")
+            and file.name.endswith(".py")
+        )
+        files.extractall(folder, wanted, filter="data")
+    return folder / f"vllm-{VERSION}"
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("releases")
+    jobs = {
+        name: {
+            "flags": models.save(name, folder / name),
+            "bodies": chats(name, NUM_CHATS),
+        }
+        for name in models.MODELS
+    }
+    path = str(unpack_release(folder))
+    theirs = models.run_front_end(
+        jobs, folder, PYTHONPATH=path, VLLM_TARGET_DEVICE="cpu"
+    )
+    ours = models.run_front_end(jobs, folder, VLLM_POC_PROFILE="gonka")
+    assert theirs.pop("release") != ours.pop("release")
+    return {
+        name: list(zip(job["bodies"], theirs[name], ours[name], strict=True))
+        for name, job in jobs.items()
+    }
+
+
+@pytest.mark.parametrize("model", models.MODELS)
+def test_prompts_masks_settings_and_refusals_are_the_same(outcomes, model):
+    kinds = Counter()
+    for body, theirs, ours in outcomes[model]:
+        kinds[theirs["status"], theirs.get("masks") is not None] += 1
+        if theirs["status"] == 200:
+            assert ours == theirs, body
+        elif theirs["status"] == 400:
+            assert ours["status"] == 400, (body, theirs)
+    # Where 0.30 fails, there is neither an answer nor a refusal to match.
+    assert kinds.pop((500, False), 0) < NUM_CHATS / 25
+    assert kinds.keys() == {(200, False), (200, True), (400, False)}
+    assert min(kinds.values()) > NUM_CHATS / 5

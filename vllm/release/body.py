@@ -1,0 +1,46 @@
+"""The differences that must be settled before a chat request's JSON is parsed."""
+
+from typing import Any
+
+from vllm.entrypoints.generate.base.protocol import PRIORITY_MAX, PRIORITY_MIN
+from vllm.exceptions import VLLMValidationError
+
+# An extra field, since parsing turns a null `tool_choice` into "auto".
+TOOL_CHOICE_WAS_NULL = "_tool_choice_was_null"
+_NEVER_NULL = ("bad_words", "skip_special_tokens", "watermarking")
+_UNKNOWN_TO_THE_RELEASE = ("mm_payload", "return_mm_kwargs", "return_weight_versions")
+
+
+def _refuse(field: str, rule: str) -> None:
+    raise VLLMValidationError(f"{field} {rule}.", parameter=field)
+
+
+def adapt(body: dict[str, Any]) -> None:
+    """Refuse what only 0.30 refuses, and mend in place what only 0.35 would."""
+    if body.get("tools") == []:
+        _refuse("tools", "must hold at least one tool, or be left out")
+    if body.get("tools") is None and body.get("tool_choice") == "auto":
+        _refuse("tool_choice", 'may be "auto" only when tools are given')
+    for field in _NEVER_NULL:
+        if body.get(field, True) is None:
+            _refuse(field, "must not be null")
+
+    body.pop(TOOL_CHOICE_WAS_NULL, None)
+    if body.get("tool_choice", "auto") is None:
+        body[TOOL_CHOICE_WAS_NULL] = True
+        outputs = body.get("structured_outputs")
+        if isinstance(outputs, dict) and any(
+            outputs.get(kind) is not None for kind in ("json", "regex", "choice")
+        ):
+            _refuse("tool_choice", "must not be null beside structured_outputs")
+    for field in _UNKNOWN_TO_THE_RELEASE:
+        body.pop(field, None)
+    for field in ("prompt_logprobs", "top_logprobs"):
+        if isinstance(body.get(field), bool):
+            body[field] = int(body[field])
+    if type(priority := body.get("priority")) is int and -(2**63) <= priority < 2**63:
+        body["priority"] = min(max(priority, PRIORITY_MIN), PRIORITY_MAX)
+    # 0.30 counts them after it has dropped the repeats.
+    words = body.get("bad_words")
+    if isinstance(words, list) and all(isinstance(word, str) for word in words):
+        body["bad_words"] = list(dict.fromkeys(words))

@@ -1,0 +1,48 @@
+"""Put 0.30's behaviour on chat, and on the two routes that show its prompt."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.dependencies.utils import get_parameterless_sub_dependant
+from fastapi.routing import APIRoute
+
+from vllm.release import body
+from vllm.release.renderer import ReleaseRenderer
+from vllm.release.tools import release_parser
+
+_CHAT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/render")
+
+
+async def _adapt_body(request: Request) -> None:
+    """FastAPI parses this same object once the dependencies have run."""
+    fields = None
+    with suppress(ValueError):  # Not JSON, which FastAPI reports.
+        fields = await request.json()
+    if isinstance(fields, dict):
+        body.adapt(fields)
+
+
+@asynccontextmanager
+async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
+    state = app.state
+    renderer = ReleaseRenderer(state.online_renderer)
+    state.serving_tokenization.online_renderer = renderer
+    # A server has these two only if its model generates, or it only renders.
+    if render := getattr(state, "serving_render", None):
+        render.online_renderer = renderer
+    if chat := getattr(state, "openai_serving_chat", None):
+        chat.online_renderer = renderer
+        chat.parser_cls = release_parser(chat.parser_cls)
+    yield
+
+
+def attach(app: FastAPI) -> None:
+    for route in app.routes:
+        if isinstance(route, APIRoute) and route.path in _CHAT_PATHS:
+            route.dependant.dependencies.append(
+                get_parameterless_sub_dependant(
+                    depends=Depends(_adapt_body), path=route.path
+                )
+            )
+    app.include_router(APIRouter(lifespan=_lifespan))
