@@ -78,6 +78,22 @@ FEATURES = (
         key_header="X-API-Key",
         needs_one_server="Tinker's sessions are in memory",
     ),
+    Feature(
+        "guards",
+        is_on=lambda args: True,
+        routes="vllm.guards.routes",
+        needs_engine=False,
+    ),
+    Feature(
+        "release",
+        is_on=lambda args: under_profile(),
+        routes="vllm.release.routes",
+        needs_engine=False,
+    ),
+    # Last, so that it sees what the gates of the others answer.
+    Feature(
+        "replay", is_on=lambda args: args.enable_replay, routes="vllm.replay.routes"
+    ),
 )
 
 

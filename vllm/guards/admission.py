@@ -14,7 +14,7 @@ import numpy as np
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.guards import limits, wire
+from vllm.guards import limits, schemas, wire
 from vllm.guards.refusal import Refusal
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import _SAMPLING_EPS, SamplingParams
@@ -68,11 +68,13 @@ def screen(params: SamplingParams | PoolingParams) -> SamplingParams | PoolingPa
 
 
 @contextmanager
-def blaming_the_request() -> Iterator[None]:
+def blaming_the_request(params: Any = None) -> Iterator[None]:
     """Some of upstream's checks raise plain errors, which would become a 500."""
     try:
         yield
-    except VLLMValidationError:
+    except VLLMValidationError as error:
+        if isinstance(error.__cause__, KeyError) and isinstance(params, SamplingParams):
+            raise schemas.explain_tag(params) or error from None
         raise
     except (ValueError, OverflowError) as error:
         raise Refusal(str(error)) from error
@@ -100,6 +102,8 @@ def admit(
     try:
         settle(request, config)
         wire.rehearse(request)
+        if (params := request.sampling_params) is not None:
+            schemas.check(params, config.features.strict_schemas, request.request_id)
         embeds = request.prompt_embeds
         # NaN would stay in KV blocks that other requests get next.
         if embeds is not None and not embeds.isfinite().all():

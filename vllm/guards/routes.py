@@ -1,0 +1,122 @@
+"""The guards that need HTTP: a body's shape, and the header for unenforced keywords."""
+
+from collections.abc import AsyncIterator, Callable
+from dataclasses import replace
+from http import HTTPStatus
+from typing import Any, get_args
+
+import msgspec
+from fastapi import Depends, FastAPI, Request
+from fastapi.dependencies.utils import get_parameterless_sub_dependant
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+from starlette.datastructures import MutableHeaders, State
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.exceptions import VLLMValidationError
+from vllm.guards import grammar_watch, schemas, shapes
+from vllm.guards.refusal import Refusal
+from vllm.sampling_params import SamplingParams
+
+HEADER = "X-Unenforced-Schema-Keywords"
+_TOKENS_PATH = "/inference/v1/generate"
+# This route parses its body itself.
+_UNDECLARED = {"/invocations": [ChatCompletionRequest, CompletionRequest]}
+
+
+def _models(annotation: Any) -> list[type[BaseModel]]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return [annotation]
+    return [model for member in get_args(annotation) for model in _models(member)]
+
+
+def _blame(models: list[type[BaseModel]]) -> Callable[..., AsyncIterator[None]]:
+    async def blame(request: Request) -> AsyncIterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if shapes.names_no_field(error) and (
+                refusal := shapes.misshapen(models, await request.json())
+            ):
+                raise refusal from error
+            raise
+
+    return blame
+
+
+async def _check_media(request: Request) -> AsyncIterator[None]:
+    """Upstream decodes `features` and sends them on, whatever the model."""
+    body = await request.json()
+    fields = [
+        field
+        for field in ("features", "content_parts")
+        if isinstance(body, dict) and body.get(field)
+    ]
+    if fields and not request.app.state.vllm_config.model_config.is_multimodal_model:
+        raise Refusal.of(fields[0], "cannot be used, as this model takes only text")
+    try:
+        yield
+    except (msgspec.DecodeError, *shapes.SHAPE_ERRORS) as error:
+        if fields:
+            raise Refusal.of(fields[0], f"cannot be decoded: {error}") from error
+        raise
+
+
+def _unenforced(params: SamplingParams, state: State) -> list[str]:
+    assert params.structured_outputs is not None
+    if params.structured_outputs._backend is None:  # As for a stream, not yet admitted.
+        params = SamplingParams(structured_outputs=replace(params.structured_outputs))
+        try:
+            params._validate_structured_outputs(
+                state.vllm_config.model_config,
+                state.vllm_config.structured_outputs_config,
+                state.online_renderer.renderer.tokenizer,
+            )
+        except (VLLMValidationError, ValueError):
+            return []  # The stream will say why.
+    return schemas.unenforced(params)
+
+
+class UnenforcedHeader:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope.get("method") != "POST":
+            return await self._app(scope, receive, send)
+
+        async def send_with_header(message: Message) -> None:
+            if (
+                watch.params is not None
+                and message.get("status") == HTTPStatus.OK
+                and (keywords := _unenforced(watch.params, scope["app"].state))
+            ):
+                MutableHeaders(scope=message)[HEADER] = ", ".join(keywords)
+            await send(message)
+
+        with grammar_watch.watching() as watch:
+            await self._app(scope, receive, send_with_header)
+
+
+def attach(app: FastAPI) -> None:
+    for route in app.routes:
+        if not isinstance(route, APIRoute):
+            continue
+        models = _UNDECLARED.get(route.path) or [
+            model
+            for body in route.dependant.body_params
+            if body.field_info.media_type == "application/json"
+            for model in _models(body.field_info.annotation)
+        ]
+        checks: list[Callable[..., Any]] = [_blame(models)] if models else []
+        if models and route.path == _TOKENS_PATH:
+            checks.append(_check_media)
+        route.dependant.dependencies.extend(
+            get_parameterless_sub_dependant(
+                depends=Depends(check, scope="function"), path=route.path
+            )
+            for check in checks
+        )
+    app.add_middleware(UnenforcedHeader)

@@ -1,0 +1,89 @@
+"""Name the field of a request whose JSON shape upstream reads unchecked.
+
+Its validators look into a body before pydantic has checked the types, and so raise
+plain errors. pydantic, in turn, checks the parts of a message only as they are read.
+The caller would get a 500, or a 400 that names no field.
+"""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Annotated, Any
+
+from fastapi.exceptions import RequestValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from vllm.exceptions import VLLMValidationError
+from vllm.guards.refusal import Refusal
+
+# What Python raises for a value of the wrong type.
+SHAPE_ERRORS = (AttributeError, LookupError, TypeError)
+
+
+def names_no_field(error: Exception) -> bool:
+    if isinstance(error, ValidationError):
+        return any(map(_is_index, (entry["loc"][:1] for entry in error.errors())))
+    if isinstance(error, RequestValidationError):
+        entries = (entry for entry in error.errors() if isinstance(entry, dict))
+        return any(_is_index(entry["loc"][1:2]) for entry in entries)
+    return isinstance(error, SHAPE_ERRORS)
+
+
+def _is_index(location: tuple[Any, ...]) -> bool:
+    return bool(location) and isinstance(location[0], int)
+
+
+def _nodes(value: Any) -> Iterator[Any]:
+    """Reading them all makes pydantic check them all."""
+    yield value
+    if isinstance(value, dict | BaseModel):
+        value = list(dict(value).values())
+    if isinstance(value, list | Iterator):
+        for item in value:
+            yield from _nodes(item)
+
+
+@cache
+def _adapter(model: type[BaseModel], name: str) -> TypeAdapter:
+    field = model.model_fields[name]
+    return TypeAdapter(Annotated[field.annotation, *field.metadata, None])
+
+
+def _breaks_parsing(model: type[BaseModel], body: dict[str, Any]) -> bool:
+    try:
+        list(_nodes(model.model_validate(body)))
+    except (ValidationError, VLLMValidationError, *SHAPE_ERRORS) as error:
+        return names_no_field(error)
+    return False
+
+
+def _flaw(model: type[BaseModel], name: str, value: Any) -> str | None:
+    try:
+        list(_nodes(_adapter(model, name).validate_python(value)))
+    except ValidationError as error:
+        return error.errors()[0]["msg"]
+    except (VLLMValidationError, *SHAPE_ERRORS):
+        return "Something in it has the wrong type"
+    return None
+
+
+def _lacks_text(node: Any) -> bool:
+    is_text = isinstance(node, dict) and node.get("type") == "text"
+    return is_text and not isinstance(node.get("text"), str)
+
+
+def misshapen(models: Sequence[type[BaseModel]], body: Any) -> Refusal | None:
+    """None if the body is sound, so that the fault is the server's."""
+    if not isinstance(body, dict):
+        return Refusal("The request's body must be a JSON object.")
+    for model in (model for model in models if _breaks_parsing(model, body)):
+        for name in (name for name in body if name in model.model_fields):
+            if flaw := _flaw(model, name, body[name]):
+                return Refusal.of(name, f"has the wrong shape: {flaw}")
+        # The field's type allows anything, as a validator is meant to check it.
+        for name in body:
+            if not _breaks_parsing(model, {k: body[k] for k in body if k != name}):
+                return Refusal.of(name, "has the wrong shape")
+    for name in ("system", "messages"):  # Anthropic's model lets these through.
+        if any(map(_lacks_text, _nodes(body.get(name)))):
+            return Refusal.of(name, "has a text block without text")
+    return None
