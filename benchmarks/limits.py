@@ -28,7 +28,7 @@ import requests
 from tests.support import tiny_models
 from tests.support.client import POW
 from tests.support.server import ONE_PROCESS, Server
-from vllm.fork.bodies import MAX_BYTES, MAX_CONTAINERS
+from vllm.fork.bodies import MAX_CONTAINERS, MAX_PIECE_BYTES
 from vllm.perturb.state import MAX_TERMS
 from vllm.poc.service.schemas import MAX_NONCES, MAX_POINTS
 from vllm.tinker.schemas import MAX_CHUNKS, MAX_SAMPLES
@@ -66,10 +66,14 @@ def poc_cases(server: Server) -> Iterator[Case]:
         yield f"{count:,} trajectories", path, bodies
     for count in (150_000, 300_000):
         yield f"{count:,} unknown params", path, [server.body(params=_keys(count))]
-    yield "32 MiB of zeros", path, junk([0] * (MAX_BYTES // 2 - 200_000))
-    yield "32 MiB of floats", path, junk([0.12345678] * (MAX_BYTES // 11 - 100))
-    yield "32 MiB of long integers", path, junk([10**4000] * (MAX_BYTES // 4010))
-    yield "400,000 objects", path, junk([{"a": "b" * 64}] * (MAX_CONTAINERS - 10))
+    for title, item, size in [
+        ("zeros", 0, 2),
+        ("floats", 0.12345678, 11),
+        ("long integers", 10**4000, 4002),
+    ]:
+        piece = [item] * (MAX_PIECE_BYTES // size - 1000)
+        yield f"32 MiB of {title}", path, junk(dict.fromkeys("abcd", piece))
+    yield "400,000 arrays", path, junk([[1234567, 12345678]] * (MAX_CONTAINERS - 10))
 
 
 def tinker_cases(server: Server) -> Iterator[Case]:
@@ -79,7 +83,7 @@ def tinker_cases(server: Server) -> Iterator[Case]:
 
     for count in (MAX_CHUNKS, 200_000):
         yield f"{count:,} one-token chunks", "/sample", [sample([[5]] * count)]
-    yield "32 MiB of tokens", "/sample", [sample([[12345678] * 3_300_000])]
+    yield "3,000,000 tokens", "/sample", [sample([[123456] * 1_000_000] * 3)]
     session = server.ok("/api/v1/create_session")["session_id"]
     common = sample([[5] * 500], num_samples=MAX_SAMPLES)
     common["sampling_session_id"] = f"{session}:0:{server.model}"

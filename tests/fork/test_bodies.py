@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 from pydantic_core import from_json
 
+from vllm.fork import bodies
 from vllm.fork.bodies import MAX_CONTAINERS, BodyError, JsonBody, parsed_size
 from vllm.perturb.state import Term
 from vllm.poc.service.schemas import MAX_NONCES, GenerateRequest, Params
@@ -68,3 +69,18 @@ def test_many_unknown_keys_make_one_error(schema, valid):
     with pytest.raises(BodyError) as caught:
         JsonBody(schema).validate(SHAPES["keys"] | valid)
     assert caught.value.message == "k0: Extra inputs are not permitted"
+
+
+@pytest.mark.parametrize("indent", [None, 1])
+def test_a_body_parsed_in_pieces_is_the_same(monkeypatch, indent):
+    monkeypatch.setattr(bodies, "MAX_PIECE_BYTES", 100)
+    items = [{"nonce": n, "points": [n, 1.5, "é", None]} for n in range(9)]
+    body = {"a": 1, "validation": {"artifacts": items}}
+    raw = b" " + json.dumps(body, indent=indent).encode()
+    assert JsonBody(Any).parse(raw) == body
+    with pytest.raises(BodyError, match="not JSON"):
+        JsonBody(Any).parse(raw[:-1])
+    with pytest.raises(BodyError, match="not JSON"):
+        JsonBody(Any).parse(b'{"a":' + b"[" * 99_999)
+    with pytest.raises(BodyError, match="one value is larger"):
+        JsonBody(Any).parse(json.dumps({"a": [{}, *range(99)]}).encode())

@@ -2,17 +2,19 @@
 
 FastAPI would read any size, and parse it on the event loop that answers /health. A
 thread is not enough by itself, since the parser holds the interpreter's lock until it
-is done. So a large body is weighed first, which bounds both its time and its memory.
+is done. So a body is weighed first, which bounds its memory, and parsed in pieces.
 """
 
 import asyncio
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from http import HTTPStatus
 from typing import Any, Generic, TypeVar
 
+import msgspec
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect, Request
@@ -28,8 +30,12 @@ MAX_GROWTH = 8
 """Parsed, a body may take this many times its size, kept between the next two."""
 ALWAYS_PARSED_BYTES = 16 << 20
 MAX_PARSED_BYTES = 128 << 20
+MAX_PIECE_BYTES = 8 << 20
+"""What is parsed in one call. Only objects, and arrays of them, can be cut up."""
 
 _INLINE_BYTES = 16 << 10
+_SLICE_BYTES = 1 << 20
+_MAX_CUTS = 4
 # Leaves "," before every value, "0" for a digit, and "." for a fraction or exponent.
 _SHAPES = bytes.maketrans(b"123456789[:eE", b"000000000,,..")
 # One thread, or the event loop would wait for the lock behind each in turn.
@@ -53,22 +59,50 @@ def _too_large(cause: str) -> BodyError:
     return BodyError(f"body: {cause}", HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
+def _slice_size(text: bytes | bytearray, repeated_keys: Collection[str]) -> int:
+    shapes = text.translate(_SHAPES, b" \t\r\n")
+    starts = (b",000", b",-", b",0.", b",00.", b",N", b",I")
+    num_numbers = sum(shapes.count(start) for start in starts)
+    num_shared = sum(text.count(f'"{key}"'.encode()) for key in ("", *repeated_keys))
+    return (
+        8 * text.count(b",")
+        + 32 * num_numbers
+        + 64 * text.count(b"[")
+        + 96 * (text.count(b'"') // 2 - num_shared)
+        + 184 * text.count(b"{")
+    )
+
+
 def parsed_size(raw: bytes | bytearray, repeated_keys: Collection[str] = ()) -> int:
     """About the bytes that CPython needs for this JSON, beyond the text of its strings.
 
     Integers below 100, the empty string and keys that repeat exist only once.
     """
-    shapes = raw.translate(_SHAPES, b" \t\r\n")
-    starts = (b",000", b",-", b",0.", b",00.", b",N", b",I")
-    num_numbers = sum(shapes.count(start) for start in starts)
-    num_shared = sum(raw.count(f'"{key}"'.encode()) for key in ("", *repeated_keys))
-    return (
-        8 * raw.count(b",")
-        + 32 * num_numbers
-        + 64 * raw.count(b"[")
-        + 96 * (raw.count(b'"') // 2 - num_shared)
-        + 184 * raw.count(b"{")
+    return sum(
+        _slice_size(raw[start : start + _SLICE_BYTES], repeated_keys)
+        for start in range(0, len(raw), _SLICE_BYTES)
     )
+
+
+class _Skipped(msgspec.Struct):
+    """Any object, left unread."""
+
+
+def _load(raw: bytes | bytearray | msgspec.Raw, cuts_left: int = _MAX_CUTS) -> Any:
+    if len(raw) <= MAX_PIECE_BYTES:
+        return from_json(bytes(raw))
+    if cuts_left:
+        with suppress(msgspec.ValidationError):
+            outline = msgspec.json.decode(
+                raw, type=dict[str, msgspec.Raw] | list[_Skipped]
+            )
+            if isinstance(outline, dict):
+                return {
+                    key: _load(value, cuts_left - 1) for key, value in outline.items()
+                }
+            items = msgspec.json.decode(raw, type=list[msgspec.Raw])
+            return [_load(item, cuts_left - 1) for item in items]
+    raise _too_large(f"one value is larger than {MAX_PIECE_BYTES} bytes")
 
 
 def known_fields(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any]:
@@ -138,8 +172,8 @@ class JsonBody(Generic[T]):
         if parsed_size(raw, self.repeated_keys) > room:
             raise _too_large(f"too many values: they would take over {room >> 20} MiB")
         try:
-            data = from_json(raw)
-        except ValueError as error:
+            data = _load(raw)
+        except (ValueError, RecursionError) as error:
             raise BodyError(f"body: not JSON: {error}") from None
         return self.validate(data, lax)
 

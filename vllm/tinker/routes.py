@@ -5,7 +5,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
-import orjson
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
@@ -14,7 +13,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancellation
-from vllm.tinker import bodies, sdk_routes
+from vllm.tinker import bodies, sdk_routes, wire
 from vllm.tinker.errors import SampleError
 from vllm.tinker.futures import Futures
 from vllm.tinker.mapping import GENERATE_PATH
@@ -31,7 +30,8 @@ async def _sample(body: SampleRequest, request: Request) -> Response:
     sampler: Sampler = request.app.state.tinker_sampler
     sampler.admit(body)
     result = await sampler.sample(body, request)
-    return Response(orjson.dumps(result), media_type="application/json")
+    text = await asyncio.to_thread(wire.to_json, result)
+    return Response(text, media_type="application/json")
 
 
 @router.post("/sample", openapi_extra=SampleRequest.reader().openapi)

@@ -9,7 +9,6 @@ import hashlib
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
-import orjson
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import Field, StrictInt
@@ -170,7 +169,9 @@ async def asample(request: Request) -> Json:
     digest = hashlib.sha256(body.model_dump_json().encode()).digest()
 
     async def work() -> bytes:
-        return orjson.dumps(await sampler.sample(body, request))
+        return await asyncio.to_thread(
+            wire.to_json, await sampler.sample(body, request)
+        )
 
     if not sessions.futures.is_retry(request_id, digest):
         try:
@@ -210,7 +211,7 @@ async def retrieve_future(request: Request) -> Response:
         category = "server" if ours else "user"
         return JSONResponse({"error": outcome.message, "category": category})
     if wire.MEDIA_TYPE in request.headers.get("Accept", ""):
-        message = await asyncio.to_thread(lambda: wire.encode(orjson.loads(outcome)))
+        message = await asyncio.to_thread(wire.from_json, outcome)
         return Response(message, media_type=wire.MEDIA_TYPE)
     return Response(outcome, media_type="application/json")
 

@@ -1,4 +1,4 @@
-"""A result as the protobuf message that the SDK reads.
+"""A result as JSON, and as the protobuf message that the SDK reads.
 
 The message has only unsigned integers and byte strings, which are little-endian arrays
 or other messages. That is too little to need a schema compiler.
@@ -6,7 +6,9 @@ or other messages. That is too little to need a schema compiler.
 
 from typing import Any
 
+import msgspec
 import numpy as np
+import orjson
 
 from vllm.tinker.mapping import Json
 
@@ -64,3 +66,20 @@ def encode(result: Json) -> bytes:
     if result["topk_prompt_logprobs"] is not None:
         fields.append(_field(3, _top(result["topk_prompt_logprobs"])))
     return b"".join(fields)
+
+
+# A library's call holds the interpreter's lock to its end, even in a thread, so these
+# two make a call for each sequence.
+
+
+def to_json(result: Json) -> bytes:
+    sequences = [orjson.Fragment(orjson.dumps(each)) for each in result["sequences"]]
+    return orjson.dumps(result | {"sequences": sequences})
+
+
+def from_json(text: bytes) -> bytes:
+    """The protobuf message of what `to_json` gave."""
+    fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+    sequences = msgspec.json.decode(fields.pop("sequences"), type=list[msgspec.Raw])
+    result = {name: msgspec.json.decode(value) for name, value in fields.items()}
+    return encode(result | {"sequences": map(msgspec.json.decode, sequences)})
