@@ -73,11 +73,12 @@ class BaselineWorker:
         self.layers = runner.model.model.layers
         self.vectors: dict[str, list[torch.Tensor]] = {}
         self.whole_inputs: dict[str, torch.Tensor] = {}
-        self.active = False
+        self.nonces: dict[str, Any] = {}
+        self.active, self.graph_stats = False, None
 
     def begin_step(self, step: Any) -> bool:
-        self.nonces = step.poc
-        self.active = bool(step.poc)
+        self.nonces |= step.poc or {}
+        self.active = step.poc is not None
         return self.active
 
     def _layer_vectors(self, block_hash: str) -> list[torch.Tensor]:
@@ -92,7 +93,10 @@ class BaselineWorker:
             self.vectors[block_hash] = [v.to(self.runner.dtype) for v in vectors]
         return self.vectors[block_hash]
 
-    def forward(self, model_inputs: dict[str, Any], batch: Any) -> Any:
+    def forward(self, model_inputs: dict[str, Any], batch: Any, _: Any = None) -> Any:
+        from vllm.forward_context import get_forward_context
+
+        get_forward_context().skip_compiled = True
         chunks = []
         for index, req_id in enumerate(batch.req_ids):
             nonce = self.nonces[req_id]
@@ -118,6 +122,8 @@ class BaselineWorker:
             layer.register_forward_hook(partial(hook, v))
             for layer, v in zip(self.layers, vectors, strict=True)
         ]
+        if num_padded := batch.num_tokens_after_padding - batch.num_tokens:
+            chunks.append(chunks[0].new_zeros(num_padded, self.width))
         changes = {"input_ids": None, "inputs_embeds": torch.cat(chunks)}
         output = self.runner.model(**model_inputs | changes)
         for handle in hooks:

@@ -14,6 +14,8 @@ from vllm.poc.gpu_random import mix, pick
 from vllm.poc.projection import normalize
 
 NUM_POINTS = 16
+NOT_FINITE = NUM_POINTS
+"""A miner's token for a step whose scores are not finite."""
 SPHERE_DIM = 256
 CODEBOOK_PATH = Path(__file__).with_name("codebook.hex")
 _CODEBOOK_SHA256 = "2201d1093583f43f328dd4643ddf1f34737f6da8c1956395c43fd093e357e34f"

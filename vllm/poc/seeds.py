@@ -28,6 +28,11 @@ def layer_seed(block_hash: str, layer: int) -> int:
     return seed(f"{block_hash}_layer_{layer}_householder")
 
 
+def per_nonce_block(block_hash: str, nonce: int) -> str:
+    """What `layer_seed` takes for the block hash under `per_nonce_reflection`."""
+    return f"{block_hash}_nonce{nonce}"
+
+
 def pick_seed(block_hash: str, public_key: str, nonce: int, k_dim: int) -> int:
     return seed(f"{block_hash}_{public_key}_nonce_{nonce}_pick_{k_dim}")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy.stats import binom
@@ -40,18 +41,23 @@ def judge(
     return tally(nonces, scorable, mismatch, test)
 
 
+def p_value(n_mismatch: Any, n_total: Any, p_mismatch: Any) -> Any:
+    """The chance of this many mismatches or more. It takes arrays too."""
+    return binom.sf(n_mismatch - 1, n_total, p_mismatch)
+
+
 def tally(
     nonces: Sequence[int], scorable: np.ndarray, mismatch: np.ndarray, test: StatTest
 ) -> Verdict:
     """The binomial test, from two flags per nonce."""
     n_total, n_mismatch = int(scorable.sum()), int(mismatch.sum())
-    p_value = float(binom.sf(n_mismatch - 1, n_total, test.p_mismatch))
+    tail = float(p_value(n_mismatch, n_total, test.p_mismatch))
     return Verdict(
         n_total=n_total,
         n_mismatch=n_mismatch,
         mismatch_nonces=np.asarray(nonces)[mismatch].tolist(),
-        p_value=p_value,
-        fraud_detected=p_value < test.fraud_threshold,
+        p_value=tail,
+        fraud_detected=tail < test.fraud_threshold,
         n_excluded=len(nonces) - n_total,
         excluded_nonces=np.asarray(nonces)[~scorable].tolist(),
     )

@@ -9,7 +9,7 @@ import msgspec
 
 
 class ChainParams(msgspec.Struct, array_like=True, frozen=True):
-    """What the decode scheme adds. Bytes, as it travels to the workers at each step."""
+    """What the decode scheme adds. Bytes, which are quick to send and to upload."""
 
     max_tokens: int
     route_seeds: list[bytes]
@@ -22,6 +22,7 @@ class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     """The API server hashes the seeds, which keeps that work off the workers."""
 
     block_hash: str
+    """It seeds the layers' reflections."""
     seq_len: int
     input_seeds: list[int]
     token_seed: int

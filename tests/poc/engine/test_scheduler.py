@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from vllm.config import CUDAGraphMode
 from vllm.config.poc import PocConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.poc.engine import scheduler as poc_scheduler
@@ -42,8 +43,25 @@ def base_config(tiny_model):
 
 
 class Engine:
-    def __init__(self, base, depth, share=0.0, num_blocks=17, policy="fcfs", poc=True):
+    def __init__(
+        self,
+        base,
+        depth,
+        share=0.0,
+        num_blocks=17,
+        policy="fcfs",
+        poc=True,
+        num_slots=NUM_SLOTS,
+        num_stages=1,
+        largest_graph=0,
+    ):
         config = copy.deepcopy(base)
+        config.scheduler_config.max_num_seqs = num_slots
+        config.parallel_config.pipeline_parallel_size = num_stages
+        if largest_graph:
+            graphs = config.compilation_config
+            graphs.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
+            graphs.max_decode_cudagraph_capture_requests = largest_graph
         config.scheduler_config.async_scheduling = depth > 1
         config.scheduler_config.policy = policy
         config.cache_config.num_gpu_blocks = num_blocks
@@ -65,8 +83,9 @@ class Engine:
         )
         init_none_hash(sha256)
         self.hasher = get_request_block_hasher(BLOCK_SIZE, sha256, 0)
-        self.depth, self.in_flight = depth, deque()
+        self.depth, self.in_flight = depth + num_stages - 1, deque()
         self.worker_slots, self.finished, self.now = set(), [], 0.0
+        self.nonces, self.outputs = {}, []
 
     def add_nonce(self, name, seq_len, block_hash="block", max_tokens=0):
         shape = block_hash, "key", seq_len, 12
@@ -101,6 +120,7 @@ class Engine:
             for reply in self.scheduler.update_from_output(
                 *self.in_flight.popleft()
             ).values():
+                self.outputs += reply.outputs
                 self.finished += [
                     out.request_id for out in reply.outputs if out.finished
                 ]
@@ -109,15 +129,17 @@ class Engine:
     def _check(self, step):
         assert len({name.partition("-")[0] for name in step.num_scheduled_tokens}) <= 1
         if any(name.startswith("poc") for name in step.num_scheduled_tokens):
-            assert step.poc.keys() == step.num_scheduled_tokens.keys()
-            assert len({nonce.step_key for nonce in step.poc.values()}) == 1
+            assert list(step.poc) == [new.req_id for new in step.scheduled_new_reqs]
+            self.nonces |= step.poc
+            keys = {self.nonces[name].step_key for name in step.num_scheduled_tokens}
+            assert len(keys) == 1
             assert step.total_num_scheduled_tokens <= STEP_TOKENS
         else:
-            assert not step.poc
+            assert step.poc is None or not step.num_scheduled_tokens
         self.worker_slots -= step.finished_req_ids | step.preempted_req_ids
         self.worker_slots |= {new.req_id for new in step.scheduled_new_reqs}
         assert step.num_scheduled_tokens.keys() <= self.worker_slots
-        assert len(self.worker_slots) <= NUM_SLOTS
+        assert len(self.worker_slots) <= self.scheduler.max_num_active_reqs
 
     def drain(self):
         steps = []
@@ -212,6 +234,66 @@ def test_nonces_decode_together(make_engine):
     for index in range(NUM_SLOTS):
         engine.add_nonce(index, 10, max_tokens=20)
     assert [len(step) for step in engine.drain() if step] == [NUM_SLOTS] * 21
+
+
+def decode_waves(engine, num_nonces, max_tokens=30):
+    """The sizes of the steps that decode, none of which may hold a prompt."""
+    for index in range(num_nonces):
+        engine.add_nonce(index, 16, max_tokens=max_tokens)
+    steps = [step for step in engine.drain() if step]
+    assert all(set(step.values()) in ({1}, {16}) for step in steps)
+    assert len(engine.finished) == num_nonces
+    return [len(step) for step in steps if 1 in step.values()]
+
+
+def test_a_wave_runs_its_prompts_first_and_then_decodes_whole(make_engine):
+    engine = make_engine(num_slots=12, num_blocks=100)
+    assert decode_waves(engine, 24) == [12] * 60
+
+
+def test_a_wave_is_what_the_cache_holds_to_its_end(make_engine):
+    # Eight prompts would fit, but a nonce ends with three blocks.
+    engine = make_engine(num_slots=8, num_blocks=17)
+    assert decode_waves(engine, 10) == [5] * 60
+
+
+@pytest.mark.parametrize(("largest_graph", "size"), [(6, 6), (5, 12), (16, 12)])
+def test_a_wave_fits_a_graph_unless_that_is_far_too_small(
+    make_engine, largest_graph, size
+):
+    engine = make_engine(num_slots=12, num_blocks=100, largest_graph=largest_graph)
+    assert set(decode_waves(engine, 12)) == {size}
+
+
+def test_every_pipeline_stage_gets_a_share_of_the_work(make_engine):
+    engine = make_engine(num_slots=12, num_blocks=100, num_stages=4)
+    assert max(decode_waves(engine, 12)) == 3
+    for index in range(12):
+        engine.add_nonce(f"short-{index}", 2)
+    assert [len(engine.step()) for _ in range(4)] == [3] * 4
+
+
+def test_a_straggler_waits_for_the_next_wave_and_a_crowd_does_not(make_engine):
+    engine = make_engine(num_slots=16, num_blocks=100)
+    for index in range(12):
+        engine.add_nonce(index, 4, max_tokens=20)
+    for _ in range(4):
+        engine.step()
+    engine.add_nonce("late", 4, max_tokens=20)
+    assert "poc-late" not in engine.step()
+    engine.add_nonce("later", 4, max_tokens=20)
+    assert engine.step() == {"poc-late": 4, "poc-later": 4}
+    assert len(engine.step()) == 14
+
+
+def test_points_travel_as_a_nonce_ends_and_every_step_is_counted(make_engine):
+    engine = make_engine()
+    for index in range(NUM_SLOTS):
+        engine.add_nonce(index, 10, max_tokens=20)
+    engine.drain()
+    ended = [out.new_token_ids for out in engine.outputs if out.finished]
+    assert ended == [[7] * 21] * NUM_SLOTS
+    assert len(engine.outputs) == 20 + NUM_SLOTS
 
 
 def test_a_pause_holds_nonces_back(make_engine):

@@ -170,3 +170,37 @@ def test_a_model_whose_results_could_be_wrong_is_refused(name, fields, cause):
     model.inner = type(name, (nn.Module,), fields)()
     with pytest.raises(ValueError, match=cause):
         run(model)
+
+
+def test_two_lists_of_the_same_layers_are_one():
+    model = Model()
+    model.active_layers = model.layers[:]
+    run(model)
+    model.other_layers = nn.ModuleList([Layer(None), Layer(None)])
+    with pytest.raises(ValueError, match="one list of 2 decoder layers"):
+        run(model)
+
+
+class Wrapper(nn.Module):
+    """Like GLM: its layers lie deeper, and it has a quicker pass that skips them."""
+
+    def __init__(self):
+        super().__init__()
+        self.language_model, self.specialized_decode = Model(), "skips the layers"
+
+    def forward(self, **inputs):
+        assert self.specialized_decode is None
+        outputs = self.language_model(**inputs)
+        self.seen = self.language_model.seen
+        return outputs
+
+
+@pytest.mark.parametrize("challenge", [PREFILL, DECODE], ids=["prefill", "decode"])
+def test_a_wrapper_is_reflected_in_the_decode_scheme_only(challenge):
+    model = Wrapper()
+    [output], _ = run(model, challenge=challenge, hidden_size=256)
+    expected = model.seen[1]
+    if challenge is DECODE:
+        expected = oracle.reflect(expected, "b_layer_1_householder")
+    torch.testing.assert_close(output, expected)
+    assert model.specialized_decode

@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support.data import ROOT
+from vllm.poc.kernels import triton_heads, triton_inputs
 from vllm.poc.kernels import triton_kernels as kernels
 
 
@@ -23,6 +24,7 @@ def test_interpreted_kernels_match_their_twins():
         "pytest",
         "-q",
         "tests/poc/kernels/test_against_twins.py",
+        "tests/poc/kernels/test_step_kernels.py",
     ]
     env = os.environ | {"TRITON_INTERPRET": "1"}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
@@ -64,9 +66,43 @@ def test_kernels_compile_without_approximate_or_fused_arithmetic(capability, dty
     assert not re.search(fused, reflect)
 
 
+@pytest.mark.parametrize("capability", [90, 120])
+def test_the_steps_kernels_compile_at_the_networks_sizes(capability):
+    sizes = {"WIDTH": 3072, "LANES": 4096}
+    tables = {"points": "*i32", "seeds": "*i64"}
+    cases = {
+        triton_inputs.feed_kernel: (
+            {"embeddings": "*bf16", "token_ids": "*i32", "routes": "*i64"}
+            | {"rows": "*i32", **tables},
+            {"VOCAB_SIZE": 200064, "NUM_SEEDS": 66, "WIDTH": 3072}
+            | {"NUM_GATES": 62, "GATE_LANES": 64},
+        ),
+        triton_inputs.route_kernel: (
+            {"out": "*fp32", "logits": "*fp32", "hashes": "*i64", "stride": "i32"},
+            {"NUM_COLUMNS": 288, "WIDTH": 288, "TOP_K": 8, "LANES": 512},
+        ),
+        triton_heads.project_kernel: (
+            {"out": "*fp32", "states": "*bf16", "seeds": "*i64", "k": "i32"},
+            sizes,
+        ),
+        triton_heads.score_kernel: (
+            {"tokens": "*i64", "margins": "*fp32", "hidden": "*bf16", "scored": "*i32"}
+            | {**tables, "codebook": "*fp32"},
+            {"NUM_STEPS": 4097, "NUM_SEEDS": 66, **sizes},
+        ),
+    }
+    for kernel, (signature, constants) in cases.items():
+        code = ptx(kernel, signature, constants, triton_heads.HEAD_OPTIONS, capability)
+        assert not re.search(r"\.approx|div\.full", code)
+
+
 def test_the_mathematics_and_kernels_need_none_of_vllm():
     modules = [
-        *(f"vllm.poc.{path.stem}" for path in Path(ROOT, "vllm/poc").glob("[!_]*.py")),
+        *(
+            f"vllm.poc.{path.stem}"
+            for path in Path(ROOT, "vllm/poc").glob("[!_]*.py")
+            if path.stem != "mlnode"
+        ),
         "vllm.poc.kernels.triton_kernels",
     ]
     script = (

@@ -42,3 +42,17 @@ def test_other_work_gets_in_during_a_round(served, oracle, receiver):
         assert served.greedy(checks.PROMPT, 6) == oracle.greedy(checks.PROMPT, 6)
     wait_until(receiver.artifacts)
     checks.assert_chains_are_the_oracles(oracle, receiver.artifacts()[:12], **shape)
+
+
+def test_each_nonce_can_have_reflections_of_its_own(served, oracle):
+    shape = SHAPE | {"per_nonce_reflection": True}
+    checks.assert_decodes_like_the_oracle(served, oracle, [3, 0], **shape)
+    own, shared = (served.generate([3, 0], decode=True, **s) for s in (shape, SHAPE))
+    assert own != shared
+
+
+def test_steps_outside_a_graph_are_counted_as_such(either_runner):
+    before = either_runner.metric("vllm:poc_graph_steps_total", graph="none")
+    either_runner.generate([0], decode=True, **SHAPE)
+    after = either_runner.metric("vllm:poc_graph_steps_total")
+    assert after - before == SHAPE["max_tokens"] + 1

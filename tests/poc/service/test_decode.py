@@ -104,12 +104,12 @@ def test_what_we_cannot_compute_is_neither_published_nor_held_against_the_prover
     assert node.post(f"{POW}/generate", body).status_code == 503
 
 
-def test_no_more_nonces_decode_at_once_than_the_kv_cache_holds(node):
+def test_a_wave_that_the_kv_cache_holds_is_in_flight_with_the_next(node):
     node.engine.held = True
     with node.mining(batch_size=0, decode=True, seq_len=500, max_tokens=500):
-        wait_until(lambda: len(node.engine.requests) >= 4)
+        wait_until(lambda: len(node.engine.requests) >= 8)
         node.status()
-        assert len(node.engine.requests) == 4
+        assert len(node.engine.requests) == 8
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,8 @@ def _twin(decoder: Any) -> nn.Module:
     # Upstream finds the dynamic dimensions by the arguments' names.
     vars(PocDecoder.forward)["__signature__"] = inspect.signature(type(decoder).forward)
     decorate = support_torch_compile(
-        dynamic_arg_dims=decoder._dynamic_arg_dims, use_aot_compile=False
+        dynamic_arg_dims=decoder._dynamic_arg_dims,
+        use_aot_compile=decoder._allow_aot_compile,
     )
     with set_model_tag("poc"):
         return decorate(PocDecoder)()
@@ -47,7 +48,7 @@ def compile_for_poc(model: nn.Module, layers: Collection[nn.Module]) -> bool:
     def poc_forward(*args: Any, **kwargs: Any) -> Any:
         if not is_poc_step():
             return decoder.forward(*args, **kwargs)
-        # The runner set this to keep the step off chat's graph, not off ours.
+        # The worker set this to keep the step off chat's graph, not off ours.
         context = get_forward_context()
         context.skip_compiled = False
         try:

@@ -1,8 +1,7 @@
-"""A step of the decode scheme on a worker.
+"""A step of the decode scheme in plain torch, made from the nonces themselves.
 
-A point is the sampled token, so the engine feeds it back on the device, carries it
-across pipeline stages and keeps it through preemption. A row's step follows from its
-position, so one code path serves prompts, decoding, recomputation and one-pass checks.
+The engine runs `step.Step`, which works from tables and fused kernels. This form is the
+reference that the tests hold it to.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,18 +11,14 @@ import numpy as np
 import torch
 
 from vllm.poc import chain
-from vllm.poc.chain import NUM_POINTS, Salt
+from vllm.poc.chain import NOT_FINITE, Salt
 from vllm.poc.gpu_random import mix
 from vllm.poc.kernels import Kernels
+from vllm.poc.kernels.twins import ROWS_SCORED_AT_ONCE
 from vllm.v1.nonce import NonceParams
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
-
-NOT_FINITE = NUM_POINTS
-"""A miner's token for a step whose scores are not finite."""
-# The pick hashes every dimension of every row, in int64.
-ROWS_SCORED_AT_ONCE = 1024
 
 
 class DecodeStep:

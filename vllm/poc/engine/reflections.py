@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import PPMissingLayer
@@ -21,6 +22,10 @@ from vllm.utils import torch_utils
 _CONTEXT_KEY = "poc"
 _NUM_CACHED_BLOCKS = 4
 _PREFILL_LAYER_PATHS = ("model.layers", "transformer.h", "layers")
+_OUT_OF_ORDER = (
+    "--enable-poc does not work with this model: it did not call each of its decoder "
+    "layers once, in order"
+)
 
 
 def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
@@ -66,46 +71,56 @@ def reflects_in_prefill(model: nn.Module) -> bool:
 class _Step:
     kernels: Kernels
     vectors: dict[torch.dtype, torch.Tensor]
-    rows_reflected: list[int] = field(default_factory=list)
+    num_reflected: int = 0
 
 
 def is_poc_step() -> bool:
     return _CONTEXT_KEY in get_forward_context().additional_kwargs
 
 
-def _reflect(x: torch.Tensor, row: int, first: bool) -> torch.Tensor:
+def _reflect(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     step: _Step = get_forward_context().additional_kwargs[_CONTEXT_KEY]
-    if first:
-        step.rows_reflected.append(row)
     # Some models keep their residual in float32.
-    vectors = step.vectors.get(x.dtype, step.vectors[torch.float32])
-    return step.kernels.reflect(x, vectors[row])
+    tables = [step.vectors.get(x.dtype, step.vectors[torch.float32]) for x in outputs]
+    row = step.num_reflected % len(tables[0])  # One too many fails as the step ends.
+    step.num_reflected += 1
+    return [
+        step.kernels.reflect(x, v[row]) for x, v in zip(outputs, tables, strict=True)
+    ]
 
 
-# Opaque to the compiler, which would drop the protocol's roundings. It finds the
-# block's vectors as it runs, so a new block never recompiles.
+# Opaque to the compiler, which would drop the protocol's roundings. It counts the
+# layers as they run, so every layer has the same graph, which is compiled once.
 torch_utils.direct_register_custom_op(
-    "poc_reflect", _reflect, fake_impl=lambda x, row, first: x.new_empty(x.shape)
+    "poc_reflect_next",
+    _reflect,
+    fake_impl=lambda outputs: [x.new_empty(x.shape) for x in outputs],
 )
 
 
 def _hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
-    def reflect(x: Any, first: bool = True) -> torch.Tensor:
+    members = output if isinstance(output, tuple) else (output,)
+    wanted = [members[0], *(x for x in members[1:2] if x is not None)]
+    for x in wanted:
         if not isinstance(x, torch.Tensor):
             raise TypeError(
                 f"--enable-poc does not work with {type(layer).__name__}: "
                 f"it returns {type(x).__name__} where PoC needs a tensor"
             )
-        return torch.ops.vllm.poc_reflect(x, row, first)
-
+    if torch.compiler.is_compiling():
+        reflected = torch.ops.vllm.poc_reflect_next(wanted)
+    elif get_forward_context().additional_kwargs[_CONTEXT_KEY].num_reflected == row:
+        reflected = _reflect(wanted)
+    else:
+        raise RuntimeError(_OUT_OF_ORDER)
     if not isinstance(output, tuple):
-        return reflect(output)
-    if len(output) == 1 or output[1] is None:
-        return (reflect(output[0]), *output[1:])
-    return (reflect(output[0]), reflect(output[1], first=False), *output[2:])
+        return reflected[0]
+    return (*reflected, *output[len(wanted) :])
 
 
 class Reflections:
+    """The vectors keep one address, where a CUDA graph finds each block's in turn."""
+
     def __init__(
         self,
         layers: dict[int, nn.Module],
@@ -116,33 +131,48 @@ class Reflections:
     ) -> None:
         self._layers = layers
         self._kernels = kernels
+        self._dtypes = {dtype, torch.float32}
+        self._vectors: dict[torch.dtype, torch.Tensor] = {}
+        self.loaded: str | None = None
 
         @lru_cache(_NUM_CACHED_BLOCKS)
-        def vectors(block_hash: str | None) -> dict[torch.dtype, torch.Tensor]:
+        def exact(block_hash: str | None) -> torch.Tensor:
+            if block_hash is None:
+                shape = len(layers), hidden_size
+                return torch.zeros(shape, dtype=torch.float32, device=device)
             # Made on the host, so that every rank and GPU model gets the same bits.
-            exact = torch.zeros(
-                len(layers), hidden_size, dtype=torch.float32, device="cpu"
-            )
-            if block_hash is not None:  # A zero vector reflects nothing.
-                layer_seeds = [seeds.layer_seed(block_hash, index) for index in layers]
-                exact = direction(torch.tensor(layer_seeds, device="cpu"), hidden_size)
-            exact = torch_utils.async_tensor_h2d(exact, device)
-            return {dtype: exact.to(dtype), torch.float32: exact}
+            layer_seeds = [seeds.layer_seed(block_hash, index) for index in layers]
+            vectors = direction(torch.tensor(layer_seeds, device="cpu"), hidden_size)
+            return torch_utils.async_tensor_h2d(vectors, device)
 
-        self._vectors = vectors
+        self._exact = exact
+
+    def load(self, block_hash: str | None) -> None:
+        """None loads zero vectors, which reflect nothing."""
+        if not self._vectors:
+            exact = self._exact(block_hash)
+            self._vectors = {d: exact.to(d, copy=True) for d in self._dtypes}
+        elif block_hash != self.loaded:
+            for table in self._vectors.values():
+                table.copy_(self._exact(block_hash))
+        self.loaded = block_hash
 
     @contextmanager
     def applied(self, block_hash: str | None) -> Iterator[None]:
         """Hook the layers for one forward pass. Chat never meets a hook."""
-        step = _Step(self._kernels, self._vectors(block_hash))
+        self.load(block_hash)
+        step = _Step(self._kernels, self._vectors)
         get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
         with ExitStack() as hooks:
             for row, layer in enumerate(self._layers.values()):
                 hooks.enter_context(layer.register_forward_hook(partial(_hook, row)))
             yield
         # A missed reflection would yield wrong vectors, and those are punished.
-        if step.rows_reflected != [*range(len(self._layers))]:
-            raise RuntimeError(
-                "--enable-poc does not work with this model: it did not call each of "
-                f"its {len(self._layers)} decoder layers once, in order"
-            )
+        if not ran_all(step.num_reflected, len(self._layers)):
+            raise RuntimeError(_OUT_OF_ORDER)
+
+
+def ran_all(count: int, expected: int) -> bool:
+    """A replayed graph runs no Python. Its step was counted before it was captured."""
+    mode = get_forward_context().cudagraph_runtime_mode
+    return count == expected or (not count and mode == CUDAGraphMode.PIECEWISE)

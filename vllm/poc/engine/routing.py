@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +12,8 @@ from torch import nn
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
-from vllm.poc.chain import routing_table
+from vllm.poc.engine.reflections import ran_all
+from vllm.poc.kernels import Kernels
 from vllm.utils import torch_utils
 
 _CONTEXT_KEY = "poc_routing"
@@ -38,10 +39,12 @@ class _Step:
     called: list[int] = field(default_factory=list)
 
 
-def _seeded(logits: torch.Tensor, gate: int) -> torch.Tensor:
+def _seeded(logits: torch.Tensor, gate: int | None = None) -> torch.Tensor:
     step: _Step | None = get_forward_context().additional_kwargs.get(_CONTEXT_KEY)
     if step is None:
         return logits
+    if gate is None:
+        gate = len(step.called) % len(step.gates)
     seeded = step.gates.logits(gate, step.hashes[:, gate], logits)
     if seeded is None:  # Raising here would leave the layer's shared experts half-run.
         return logits
@@ -49,19 +52,19 @@ def _seeded(logits: torch.Tensor, gate: int) -> torch.Tensor:
     return seeded
 
 
-def _op(logits: torch.Tensor, gate: int) -> torch.Tensor:
-    return _seeded(logits, gate).clone(memory_format=torch.contiguous_format)
+def _op(logits: torch.Tensor) -> torch.Tensor:
+    return _seeded(logits).clone(memory_format=torch.contiguous_format)
 
 
-# Opaque, so that one compiled graph serves both schemes.
+# Opaque, so that one compiled graph serves both schemes and every gate.
 torch_utils.direct_register_custom_op(
-    "poc_route", _op, fake_impl=lambda logits, gate: logits.new_empty(logits.shape)
+    "poc_route_next", _op, fake_impl=lambda logits: logits.new_empty(logits.shape)
 )
 
 
 def _route(gate: int, logits: torch.Tensor) -> torch.Tensor:
     if torch.compiler.is_compiling():
-        return torch.ops.vllm.poc_route(logits, gate)
+        return torch.ops.vllm.poc_route_next(logits)
     return _seeded(logits, gate)
 
 
@@ -83,13 +86,7 @@ class Gates:
                     isinstance(inner, MoERunner) for inner in module.modules()
                 ):
                     self.obstacle = f"the gate of {type(module).__name__} is not found"
-
-        @cache
-        def table(width: int, top_k: int, dtype: torch.dtype) -> torch.Tensor:
-            exact = routing_table(width, top_k)
-            return torch_utils.async_tensor_h2d(exact, device).to(dtype)
-
-        self._table = table
+        self._kernels = Kernels.for_device(device)
 
     def __len__(self) -> int:
         return len(self._runners)
@@ -106,9 +103,8 @@ class Gates:
         # A shared expert's gate may be fused on, as further columns.
         fused: Any = runner.gate if runner._fse_fuse_gate else None
         width = own.shape[-1] if fused is None else len(fused.weight)
-        table = self._table(width, runner.moe_config.experts_per_token, own.dtype)
-        seeded = table[hashes % width]
-        return seeded if fused is None else torch.cat([seeded, own[:, width:]], -1)
+        top_k = runner.moe_config.experts_per_token
+        return self._kernels.route(own, hashes, width, top_k)
 
     @contextmanager
     def applied(self, hashes: torch.Tensor | None) -> Iterator[None]:
@@ -122,7 +118,10 @@ class Gates:
         finally:
             for runner in self._runners:
                 del vars(runner)["poc_route"]
-        if step is not None and sorted(step.called) != [*range(len(self))]:
+        if step is not None and (
+            len(set(step.called)) < len(step.called)
+            or not ran_all(len(step.called), len(self))
+        ):
             raise MissedGateError(
                 "the model does not call each gate once, on every token"
             )

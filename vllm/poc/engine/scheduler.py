@@ -7,7 +7,7 @@ admission, chunking and choice of victims stay stock. Between steps there is one
 
 import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from itertools import chain, islice
 from typing import Any
@@ -15,12 +15,13 @@ from typing import Any
 from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
 from vllm.poc.engine.policy import Demand, StepPolicy
+from vllm.poc.engine.waves import Plan, Waves
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.nonce import NonceParams
 from vllm.v1.outputs import ModelRunnerOutput
@@ -40,16 +41,20 @@ class PocScheduler(Scheduler):
         self._in_step = False
         super().__init__(*args, **kwargs)
         config = PocConfig.of(self.vllm_config)
-        self._step_tokens = config.step_tokens
+        self._waves = Waves(
+            self.vllm_config, self.kv_cache_manager, self.max_num_active_reqs
+        )
         self._step_policy = StepPolicy(config.guaranteed_share)
         # Launch times of unfinished steps, and whether both kinds wanted each.
         self._launches: deque[tuple[float, bool]] = deque()
         self._last_finish = 0.0
         self._poc_had_engine = False
         self._num_nonces = 0
+        self._step_keys: Counter[tuple[str, int | None]] = Counter()
+        self._ended: dict[str, list[int]] = {}
         self._counts: Counter[str] = Counter()
         logger.info(
-            "%s: PoC steps of %d tokens", type(self).__name__, self._step_tokens
+            "%s: PoC steps of %d tokens", type(self).__name__, config.step_tokens
         )
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
@@ -57,14 +62,11 @@ class PocScheduler(Scheduler):
         if not demand.poc:
             self._step_policy.forgive()
         poc = self._step_policy.poc_goes(demand)
-        view = self._poc_view() if poc else self._chat_view()
-        with view:
-            output = super().schedule(throttle_prefills and not poc)
         if poc:
-            scheduled = output.num_scheduled_tokens
-            output.poc = {req_id: _nonce(self.requests[req_id]) for req_id in scheduled}
-            for req_id in scheduled:
-                self._waiting_nonces.pop(req_id, None)
+            output = self._schedule_nonces()
+        else:
+            with self._chat_view():
+                output = super().schedule(throttle_prefills)
 
         empty = not output.total_num_scheduled_tokens
         self._step_policy.launched(demand, poc, empty)
@@ -78,23 +80,56 @@ class PocScheduler(Scheduler):
             self._poc_had_engine = poc
         return output
 
+    def _schedule_nonces(self) -> SchedulerOutput:
+        plan = self._plan()
+        with self._poc_view(plan):
+            output = super().schedule()
+        if plan.pauses_decoding and not output.total_num_scheduled_tokens:
+            self._waves.is_full = self._pause_state == PauseState.UNPAUSED
+        # The workers keep a nonce's parameters for as long as it holds its slot.
+        arrivals = (new.req_id for new in output.scheduled_new_reqs)
+        output.poc = {name: _nonce(self._waiting_nonces.pop(name)) for name in arrivals}
+        return output
+
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
+        is_poc = scheduler_output.poc is not None
         if scheduler_output.total_num_scheduled_tokens:
             launch, contested = self._launches.popleft()
             now = time.monotonic()
             if contested:
                 # Steps overlap under async scheduling; count each moment once.
                 seconds = now - max(launch, self._last_finish)
-                self._step_policy.charge(bool(scheduler_output.poc), seconds)
+                self._step_policy.charge(is_poc, seconds)
             self._last_finish = now
-        return super().update_from_output(scheduler_output, model_runner_output)
+            if is_poc:
+                graph = model_runner_output.cudagraph_stats
+                self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1
+        self._ended.clear()
+        replies = super().update_from_output(scheduler_output, model_runner_output)
+        for reply in replies.values() if is_poc else ():
+            reply.outputs = self._whole_results(reply.outputs)
+        return replies
+
+    def _whole_results(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
+        """Send a nonce's points as it ends, which spares the API server each step's.
+
+        One output always goes, as the node manager restarts an engine that counts none.
+        """
+        kept = [out for out in outputs if out.finish_reason is not None]
+        for output in kept:
+            output.new_token_ids = self._ended.get(
+                output.request_id, output.new_token_ids
+            )
+        return kept or outputs[:1]
 
     def _demand(self) -> Demand:
         if not self._num_nonces:
             return Demand(chat=True, poc=False)
-        chat = [request for request in self.running if request.poc is None]
+        chat = []
+        if len(self.requests) > self._num_nonces:
+            chat = [request for request in self.running if request.poc is None]
         _, num_waiting = super().get_request_counts()
         return Demand(
             chat=bool(chat) or num_waiting > self.num_waiting_for_streaming_input,
@@ -108,8 +143,10 @@ class PocScheduler(Scheduler):
         self, running: list[Request], num_slots: int, **fields: Any
     ) -> Iterator[None]:
         """Let upstream see only `running`, `num_slots` and `fields` for one step."""
-        shown = set(running)
-        hidden = [request for request in self.running if request not in shown]
+        hidden = []
+        if len(running) < len(self.running):
+            shown = set(running)
+            hidden = [request for request in self.running if request not in shown]
         fields["max_num_active_reqs"] = min(
             num_slots, self.max_num_active_reqs - len(hidden)
         )
@@ -161,32 +198,38 @@ class PocScheduler(Scheduler):
             self.running.remove(victim)
             self._preempt_request(victim, time.monotonic())
 
-    @contextmanager
-    def _poc_view(self) -> Iterator[None]:
-        running = [request for request in self.running if request.poc is not None]
+    def _plan(self) -> Plan:
+        running = self.running
+        if len(self.requests) > self._num_nonces:
+            running = [request for request in running if request.poc is not None]
+        waiting: Iterable[Request] = self._waiting_nonces.values()
         # The oldest nonce with work left decides which block this step serves.
         unfinished = (
             r for r in running if r.num_computed_tokens < _nonce(r).num_positions
         )
-        leader = next(chain(unfinished, self._waiting_nonces.values(), running))
-        key = _nonce(leader).step_key
-        waiting = (
-            r for r in self._waiting_nonces.values() if _nonce(r).step_key == key
-        )
-        # Let the running ones end, or a round would keep other work out for ever.
-        oldest = next(iter(self._waiting_nonces.values()), leader)
-        num_entering = self.max_num_active_reqs if _nonce(oldest).step_key == key else 0
-        entering = list(islice(waiting, num_entering))
-        num_tokens = self._step_tokens
-        if not self.scheduler_config.enable_chunked_prefill:
-            num_tokens = max(
-                num_tokens, len(running) + entering[0].num_tokens if entering else 0
-            )
-            num_tokens = min(num_tokens, self.max_num_scheduled_tokens)
+        leader = next(chain(unfinished, waiting, running))
+        oldest = next(iter(waiting), leader)
+        if len(self._step_keys) > 1:
+            key = _nonce(leader).step_key
+            running = [r for r in running if _nonce(r).step_key == key]
+            waiting = (r for r in waiting if _nonce(r).step_key == key)
+            # Let the running ones end, or a round would keep other work out for ever.
+            if _nonce(oldest).step_key != key:
+                waiting, oldest = (), leader
+        if _nonce(leader).chain:
+            return self._waves.plan_decode(running, waiting, oldest)
+        return self._waves.plan_prefill(running, waiting)
+
+    @contextmanager
+    def _poc_view(self, plan: Plan) -> Iterator[None]:
+        num_tokens = plan.num_tokens
+        if plan.entering and not self.scheduler_config.enable_chunked_prefill:
+            num_tokens = max(num_tokens, plan.entering[0].num_tokens)
+            num_tokens = min(num_tokens, self.scheduler_config.max_num_batched_tokens)
         with self._showing(
-            [request for request in running if _nonce(request).step_key == key],
+            plan.running,
             self.max_num_active_reqs,
-            waiting=FCFSRequestQueue(entering),
+            waiting=FCFSRequestQueue(plan.entering),
             kv_holding_waiting=FCFSRequestQueue(),
             async_kv_waiting=FCFSRequestQueue(),
             max_num_scheduled_tokens=num_tokens,
@@ -203,6 +246,7 @@ class PocScheduler(Scheduler):
         else:
             self._waiting_nonces[request.request_id] = request
             self._num_nonces += 1
+            self._step_keys[request.poc.step_key] += 1
 
     def _preempt_request(
         self, request: Request, timestamp: float, drop_stale_output: bool = False
@@ -212,6 +256,7 @@ class PocScheduler(Scheduler):
         if request.poc is not None:
             self._num_preempted_reqs = num_preempted_chat
             self._counts["preemptions"] += 1
+            self._waves.is_full = True
             self.waiting.remove_request(request)
             self._waiting_nonces[request.request_id] = request
             self._waiting_nonces.move_to_end(request.request_id, last=False)
@@ -222,6 +267,9 @@ class PocScheduler(Scheduler):
         if request.poc is not None:
             self._waiting_nonces.pop(request.request_id, None)
             self._num_nonces -= 1
+            self._step_keys -= Counter([request.poc.step_key])
+            self._ended[request.request_id] = list(request.output_token_ids)
+            self._waves.is_full = False
         return super()._free_request(request, delay_free_blocks)
 
     def get_request_counts(self) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm.config import CompilationMode, VllmConfig
+from vllm.config import CompilationMode, VllmConfig, gonka
 from vllm.config.poc import PocConfig
 
 _CPU_STEP_TOKENS = 512
@@ -42,6 +42,7 @@ def enable(config: VllmConfig, poc: PocConfig) -> None:
     """Turn PoC on in a configuration that is otherwise final."""
     if obstacles := _obstacles(config):
         raise ValueError(f"--enable-poc does not work with: {', '.join(obstacles)}")
+    gonka.choose_kernels(config)
     model, scheduler = config.model_config, config.scheduler_config
     if (poc.seq_len or 0) >= model.max_model_len:
         raise ValueError(
@@ -52,8 +53,10 @@ def enable(config: VllmConfig, poc: PocConfig) -> None:
             f"--poc-k-dim exceeds the hidden size, {model.get_hidden_size()}"
         )
 
-    limit = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
-    default = _CPU_STEP_TOKENS if config.device_config.device_type == "cpu" else limit
-    config.poc_config = replace(poc, step_tokens=min(poc.step_tokens or default, limit))
+    default = scheduler.max_num_scheduled_tokens or scheduler.max_num_batched_tokens
+    if config.device_config.device_type == "cpu":
+        default = min(default, _CPU_STEP_TOKENS)
+    step_tokens = min(poc.step_tokens or default, scheduler.max_num_batched_tokens)
+    config.poc_config = replace(poc, step_tokens=step_tokens)
     name = "AsyncPocScheduler" if scheduler.async_scheduling else "PocScheduler"
     scheduler.scheduler_cls = f"vllm.poc.engine.scheduler.{name}"

@@ -1,87 +1,108 @@
-"""A PoC step on a worker: make the inputs, run the model, project the last states.
+"""A PoC step on a worker: make the inputs, run the model, turn its states into results.
 
-One object serves both model runners. Each step names its nonces, so none is tracked
-here, and nothing in a step waits for the device.
+One object serves both model runners. Nothing in a step waits for the device.
 """
 
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 
+from vllm.compilation.cuda_graph import CUDAGraphStat
 from vllm.config.poc import MAX_DECODE_STEPS, MAX_K_DIM, PocConfig
 from vllm.distributed import get_pp_group
+from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.poc import chain
 from vllm.poc.engine.compiled import compile_for_poc
-from vllm.poc.engine.decode import ROWS_SCORED_AT_ONCE, DecodeStep
+from vllm.poc.engine.graphs import PocGraphs
 from vllm.poc.engine.reflections import Reflections, find_layers, reflects_in_prefill
 from vllm.poc.engine.refusals import check_model
 from vllm.poc.engine.routing import Gates, MissedGateError
-from vllm.poc.gpu_random import mix
+from vllm.poc.engine.slots import Slots
+from vllm.poc.engine.step import Inputs, Step
 from vllm.poc.kernels import Kernels
-from vllm.poc.projection import project
-from vllm.poc.spans import input_spans
 from vllm.utils import torch_utils
 from vllm.v1.nonce import ChainParams, NonceParams
 from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 if TYPE_CHECKING:
     from vllm.v1.core.sched.output import SchedulerOutput
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 logger = init_logger(__name__)
 
+# Some models keep a second forward pass for small batches here, which skips the layers.
+_SHORTCUT = "specialized_decode"
+
 
 class PocWorker:
     def __init__(self, runner: "GPUModelRunner") -> None:
         self._runner = runner
-        config = runner.model_config
+        config, model = runner.model_config, runner.model
         self._hidden_size = config.get_hidden_size()
         self._dtype = cast(torch.dtype, config.dtype)
         self._kernels = Kernels.for_device(runner.device)
-        check_model(runner.model)
-        layers = find_layers(runner.model, config.get_total_num_hidden_layers())
+        check_model(model)
+        layers = find_layers(model, config.get_total_num_hidden_layers())
         self._reflections = Reflections(
             layers, self._hidden_size, runner.device, self._dtype, self._kernels
         )
-        self._reflects_in_prefill = reflects_in_prefill(runner.model)
-        self._nonces: dict[str, NonceParams] | None = None
+        self._reflects_in_prefill = reflects_in_prefill(model)
         self._gates = Gates(layers.values(), runner.device)
+        self._shortcuts = [m for m in model.modules() if _SHORTCUT in vars(m)]
+        self._reads_token_ids = requires_raw_input_tokens(model)
         self._stage = get_pp_group().rank_in_group
-        self._codebook = chain.load_codebook().to(runner.device)
-        self._margins = torch.zeros(
-            runner.max_num_reqs,
-            min(MAX_DECODE_STEPS, config.max_model_len) + 1,
-            dtype=torch.float32,
-            device=runner.device,
-        )
-        self._decode: DecodeStep | None = None
-        self._trial: NonceParams | None = None
         self._config = PocConfig.of(runner.vllm_config)
-        compiled = self._config.compile and compile_for_poc(
-            runner.model, layers.values()
+        self._compiled = self._config.compile and compile_for_poc(
+            model, layers.values()
         )
+        # By chat's graphs, so that ours are freed whenever the runner frees those.
+        self._graphs: WeakKeyDictionary[Any, PocGraphs] = WeakKeyDictionary()
+        self._arrivals: dict[str, NonceParams] | None = None
+        self._trial: NonceParams | None = None
+        self._step: Step
+        self.graph_stats: CUDAGraphStat | None = None
+        """Of the graph that ran the last step, if one did."""
         logger.info(
             "PoC runs on %s with %s kernels and %d %s layers",
             type(runner).__name__,
             self._kernels.name,
             len(layers),
-            "compiled" if compiled else "eager",
+            "compiled" if self._compiled else "eager",
         )
         logger.info(
             "PoC reflects the layers of %s in %s",
-            type(runner.model).__name__,
+            type(model).__name__,
             "both schemes" if self._reflects_in_prefill else "the decode scheme only",
         )
+
+    # Made at first use: what is made while the model loads is lost in a deep sleep.
+    @cached_property
+    def _slots(self) -> Slots:
+        runner = self._runner
+        num_steps = min(MAX_DECODE_STEPS, runner.model_config.max_model_len) + 1
+        return Slots(
+            runner.max_num_reqs, num_steps, len(self._gates), self._stage, self._upload
+        )
+
+    @cached_property
+    def _codebook(self) -> torch.Tensor:
+        return chain.load_codebook().to(self._runner.device)
 
     @property
     def active(self) -> bool:
         """Whether the current step is PoC's."""
-        return bool(self._nonces)
+        return self._arrivals is not None
 
     def survey(self) -> dict[str, Any]:
         """What the API server must know of this rank to serve the decode scheme."""
@@ -92,9 +113,7 @@ class PocWorker:
         }
 
     def begin_step(self, step: "SchedulerOutput") -> bool:
-        self._nonces = step.poc
-        if self._trial is not None:
-            self._nonces = dict.fromkeys(step.num_scheduled_tokens, self._trial)
+        self._arrivals = step.poc if self._trial is None else {}
         return self.active
 
     @torch.inference_mode()
@@ -106,47 +125,103 @@ class PocWorker:
         if not runner.scheduler_config.enable_chunked_prefill:
             num_tokens = runner.max_num_tokens
         k_dim = min(MAX_K_DIM, self._hidden_size)
-        nonce = NonceParams("", num_tokens, [0], 0, 0, [0] * (k_dim - 1))
-        hidden, last = self._try(nonce, num_tokens)
-        if hidden is not None and last is not None:
-            self._project(last, [nonce] * len(last))
-            if self._hidden_size >= chain.SPHERE_DIM:
-                rows = hidden[:ROWS_SCORED_AT_ONCE].clone()
-                chain.scores(rows, self._upload([0] * len(rows)), self._codebook)
-        if self._gates:
-            routes = [bytes(4 * len(self._gates))] * (self._stage + 1)
-            nonce = NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes))
-            # A model may shard its rows, or have a path of its own for a few of them.
-            for size in (num_tokens, 1):
-                try:
-                    self._try(nonce, size)
-                except MissedGateError as error:
-                    self._gates.obstacle = str(error)
+        self._try(NonceParams("", num_tokens, [0], 0, 0, [0] * (k_dim - 1)), num_tokens)
+        if self._hidden_size < chain.SPHERE_DIM:
+            return
+        routes = [bytes(4 * len(self._gates))] * (self._stage + 1)
+        nonce = NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes))
+        # A model may shard its rows, or have a path of its own for a few of them.
+        for size in (num_tokens, 1) if self._gates else (1,):
+            try:
+                self._try(nonce, size)
+            except MissedGateError as error:
+                self._gates.obstacle = str(error)
 
-    def _try(self, nonce: NonceParams, num_tokens: int) -> tuple[Any, Any]:
+    def _try(self, nonce: NonceParams, num_tokens: int) -> None:
         self._trial = nonce
         try:
-            return self._runner._dummy_run(num_tokens, skip_attn=True, is_profile=True)
+            hidden, _ = self._runner._dummy_run(
+                num_tokens, skip_attn=True, is_profile=True
+            )
+            if hidden is not None:
+                self._head(hidden)
         finally:
-            self._trial = self._nonces = self._decode = None
+            self._trial = self._arrivals = None
 
-    def forward(self, model_inputs: dict[str, Any], batch: "InputBatch") -> Any:
-        nonces = self._nonces_of(batch)
-        decode = DecodeStep(nonces, batch, self._upload) if nonces[0].chain else None
-        self._decode = decode
-        model = self._runner.model
-        inputs = dict(model_inputs, input_ids=None)
-        if requires_raw_input_tokens(model):
-            inputs["input_ids"] = self._token_ids(nonces, batch)
-        if self._runner.is_first_pp_rank:
-            inputs["inputs_embeds"] = self._embeddings(nonces, batch)
-        routes = decode.route_hashes(self._stage) if decode and self._gates else None
-        reflects = decode is not None or self._reflects_in_prefill
-        with (
-            self._reflections.applied(nonces[0].block_hash if reflects else None),
-            self._gates.applied(routes),
-        ):
-            return model(**inputs)
+    def capture(self) -> None:
+        """Capture a graph beside each one that the runner has just captured."""
+        self._reflections.load(None)
+        self._graphs[self._runner.cudagraph_manager] = PocGraphs(
+            self._runner, self._call, self._make_inputs, self._compiled
+        )
+
+    def forward(
+        self,
+        model_inputs: dict[str, Any],
+        batch: "InputBatch",
+        shape: "BatchExecutionDescriptor | None" = None,
+    ) -> Any:
+        step = self._step = self._plan(batch)
+        decodes = step.leader.chain is not None
+        reflects = decodes or self._reflects_in_prefill
+        self._reflections.load(step.leader.block_hash if reflects else None)
+        runner, size = self._runner, batch.num_tokens_after_padding
+
+        if shape is not None and runner.cudagraph_manager is not None:
+            graphs = self._graphs.get(runner.cudagraph_manager)
+            if graphs is not None and shape in graphs:
+                step.feed(graphs.inputs.first(size), runner.vocab_size)
+                self.graph_stats = make_cudagraph_stats(shape, batch.num_tokens)
+                return graphs.replay(shape, model_inputs)
+
+        # Outside a graph, what would change nothing can be left out.
+        self.graph_stats = None
+        inputs = self._make_inputs(size)
+        step.feed(inputs, runner.vocab_size)
+        inputs = inputs if decodes else inputs._replace(routes=None)
+        return self._call(
+            runner.model, model_inputs, inputs, reflects or self._compiled
+        )
+
+    def _plan(self, batch: "InputBatch") -> Step:
+        arrivals = self._arrivals
+        if self._trial is not None:  # A dummy batch makes up its own request ids.
+            arrivals = dict.fromkeys(batch.req_ids, self._trial)
+        if arrivals:
+            slots = dict(zip(batch.req_ids, batch.idx_mapping_np.tolist(), strict=True))
+            self._slots.admit({slots[name]: nonce for name, nonce in arrivals.items()})
+        return Step(self._slots, batch, self._kernels)
+
+    def _make_inputs(self, num_tokens: int) -> Inputs:
+        def make(wanted: bool, dtype: torch.dtype, *shape: int) -> torch.Tensor | None:
+            if not wanted:
+                return None
+            return torch.empty(num_tokens, *shape, dtype=dtype, device=device)
+
+        device, gates = self._runner.device, self._gates
+        return Inputs(
+            make(self._runner.is_first_pp_rank, self._dtype, self._hidden_size),
+            make(self._reads_token_ids, torch.int32),
+            make(bool(gates) and not gates.obstacle, torch.int64, len(gates)),
+        )
+
+    def _call(
+        self,
+        model: Callable[..., Any],
+        model_inputs: dict[str, Any],
+        inputs: Inputs,
+        reflects: bool = True,
+    ) -> Any:
+        get_forward_context().skip_compiled = True  # Chat's graph has no reflections.
+        ours = {"input_ids": inputs.token_ids, "inputs_embeds": inputs.embeddings}
+        with ExitStack() as stack:
+            for module in self._shortcuts:
+                stack.callback(setattr, module, _SHORTCUT, getattr(module, _SHORTCUT))
+                setattr(module, _SHORTCUT, None)
+            if reflects:
+                stack.enter_context(self._reflections.applied(self._reflections.loaded))
+            stack.enter_context(self._gates.applied(inputs.routes))
+            return model(**model_inputs | ours)
 
     def sample(
         self, hidden_states: torch.Tensor, batch: "InputBatch"
@@ -156,18 +231,12 @@ class PocWorker:
         A nonce "samples" its point, or token 0. Its vector or margins travel as that
         token's logprobs, which the engine copies to the API server without a wait.
         """
-        if self._decode is not None:
-            tokens, values = self._decode.sample(
-                hidden_states, self._codebook, self._margins
-            )
-        else:
-            last = hidden_states[batch.logits_indices]
-            values = self._project(last, self._nonces_of(batch))
-            tokens = torch.zeros(len(last), dtype=torch.int64, device=last.device)
+        tokens, values = self._head(hidden_states)
         tokens = tokens.unsqueeze(-1)
+        zeros = torch.zeros(batch.num_reqs, dtype=torch.int32, device=tokens.device)
         num_computed = batch.num_computed_tokens_np + batch.num_scheduled_tokens
-        num_sampled = self._upload(num_computed >= batch.prefill_len_np, torch.int32)
-        zeros = torch.zeros_like(num_sampled)
+        done = num_computed >= batch.prefill_len_np
+        num_sampled = zeros + 1 if done.all() else self._upload(done.astype(np.int32))
         logprobs = None if values is None else LogprobsTensors(tokens, values, zeros)
         output = SamplerOutput(
             sampled_token_ids=tokens,
@@ -178,56 +247,12 @@ class PocWorker:
         )
         return output, num_sampled, zeros
 
-    def _nonces_of(self, batch: "InputBatch") -> list[NonceParams]:
-        assert self._nonces
-        if self._trial is not None:  # A dummy batch makes up its own request ids.
-            return [self._trial] * batch.num_reqs
-        return [self._nonces[req_id] for req_id in batch.req_ids]
+    def _head(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        if self._step.leader.chain:
+            return self._step.points(hidden, self._codebook)
+        vectors = self._step.vectors(hidden)
+        return vectors.new_zeros(len(vectors), dtype=torch.int64), vectors
 
-    def _upload(self, data: Any, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+    def _upload(self, data: np.ndarray) -> torch.Tensor:
         # Looked up at each call: upstream's CPU worker replaces this function.
-        return torch_utils.async_tensor_h2d(data, self._runner.device, dtype)
-
-    def _embeddings(
-        self, nonces: list[NonceParams], batch: "InputBatch"
-    ) -> torch.Tensor:
-        width = self._hidden_size
-        spans = []
-        for nonce, position, count, row in zip(
-            nonces,
-            batch.num_computed_tokens_np.tolist(),
-            batch.num_scheduled_tokens.tolist(),
-            batch.query_start_loc_np.tolist(),
-            strict=False,  # The start rows are padded.
-        ):
-            if position < nonce.seq_len:
-                begin, end = position * width, (position + count) * width
-                size = nonce.seq_len * width
-                spans += input_spans(nonce.input_seeds, size, begin, end, row * width)
-        embeddings = torch.empty(
-            (batch.num_tokens_after_padding, width),
-            dtype=self._dtype,
-            device=self._runner.device,
-        )
-        self._kernels.fill_normal(embeddings, spans)
-        if self._decode is not None:
-            self._decode.fill_inputs(embeddings, self._kernels)
-        if batch.num_tokens < len(embeddings):
-            embeddings[batch.num_tokens :] = 0
-        return embeddings
-
-    def _token_ids(
-        self, nonces: list[NonceParams], batch: "InputBatch"
-    ) -> torch.Tensor:
-        """Seeded ids, for models whose layers read the tokens as well."""
-        seeds = np.repeat([n.token_seed for n in nonces], batch.num_scheduled_tokens)
-        hashes = mix(batch.positions[: batch.num_tokens].long(), self._upload(seeds))
-        ids = torch.zeros_like(batch.input_ids)
-        ids[: batch.num_tokens] = hashes % self._runner.vocab_size
-        if self._decode is not None:
-            self._decode.fill_token_ids(ids, self._runner.vocab_size)
-        return ids
-
-    def _project(self, last: torch.Tensor, nonces: list[NonceParams]) -> torch.Tensor:
-        seeds = self._upload([[n.pick_seed, *n.rotation_seeds] for n in nonces])
-        return project(last, seeds[:, 0], seeds[:, 1:])
+        return torch_utils.async_tensor_h2d(data, self._runner.device)

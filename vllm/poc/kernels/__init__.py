@@ -6,7 +6,9 @@ from typing import Protocol
 
 import torch
 
+from vllm.poc.chain import SPHERE_DIM
 from vllm.poc.spans import Span
+from vllm.poc.tables import Fed, Scored, Seed
 
 
 class Backend(Protocol):
@@ -19,6 +21,41 @@ class Backend(Protocol):
     ) -> None: ...
 
     def reflect(self, out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None: ...
+
+    def feed(
+        self,
+        embeddings: torch.Tensor | None,
+        token_ids: torch.Tensor | None,
+        routes: torch.Tensor | None,
+        rows: torch.Tensor,
+        points: torch.Tensor,
+        seeds: torch.Tensor,
+        vocab_size: int,
+    ) -> None: ...
+
+    def route(
+        self,
+        out: torch.Tensor,
+        logits: torch.Tensor,
+        hashes: torch.Tensor,
+        width: int,
+        top_k: int,
+    ) -> None: ...
+
+    def project(
+        self, out: torch.Tensor, states: torch.Tensor, seeds: torch.Tensor
+    ) -> None: ...
+
+    def score(
+        self,
+        tokens: torch.Tensor,
+        margins: torch.Tensor,
+        hidden: torch.Tensor,
+        scored: torch.Tensor,
+        points: torch.Tensor,
+        seeds: torch.Tensor,
+        codebook: torch.Tensor,
+    ) -> None: ...
 
 
 class Kernels:
@@ -94,3 +131,70 @@ class Kernels:
         if x.numel():
             self._backend.reflect(out, x, v.to(x.dtype).contiguous())
         return out
+
+    def feed(
+        self,
+        embeddings: torch.Tensor | None,
+        token_ids: torch.Tensor | None,
+        routes: torch.Tensor | None,
+        rows: torch.Tensor,
+        points: torch.Tensor,
+        seeds: torch.Tensor,
+        vocab_size: int,
+    ) -> None:
+        """Write a step's token ids and route hashes, and the embeddings that are not a
+        prompt's. `rows` is a table of `Fed`, and `points` each row's previous point.
+        """
+        given = (embeddings, token_ids, routes, rows, points, seeds)
+        if not all(each is None or each.is_contiguous() for each in given):
+            raise ValueError("feed needs contiguous tensors")
+        if rows.shape[1] != len(Fed) or any(
+            each is not None and each.shape[0] != rows.shape[0] for each in given[:-1]
+        ):
+            raise ValueError(
+                "feed needs a row of each tensor for each row of its table"
+            )
+        if routes is not None and Seed.REST + routes.shape[1] > seeds.shape[1]:
+            raise ValueError("feed needs a seed for each gate")
+        self._backend.feed(*given, vocab_size)
+
+    def route(
+        self, logits: torch.Tensor, hashes: torch.Tensor, width: int, top_k: int
+    ) -> torch.Tensor:
+        """A gate's logits, with the first `width` of each row seeded by its hash."""
+        if hashes.shape != logits.shape[:1] or width > logits.shape[1]:
+            raise ValueError(f"cannot route {tuple(logits.shape)} by {len(hashes)}")
+        logits = logits.contiguous()
+        out = torch.empty_like(logits)
+        if logits.numel():
+            self._backend.route(out, logits, hashes, width, top_k)
+        return out
+
+    def project(self, states: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
+        """The prefill scheme's head. A row of `seeds`: the pick's, the rotation's."""
+        if states.shape[0] != seeds.shape[0] or seeds.shape[1] > states.shape[1]:
+            raise ValueError(f"cannot project {states.shape} by {seeds.shape} seeds")
+        out = torch.empty(seeds.shape, dtype=torch.float32, device=states.device)
+        self._backend.project(out, states.contiguous(), seeds.contiguous())
+        return out
+
+    def score(
+        self,
+        margins: torch.Tensor,
+        hidden: torch.Tensor,
+        scored: torch.Tensor,
+        points: torch.Tensor,
+        seeds: torch.Tensor,
+        codebook: torch.Tensor,
+    ) -> torch.Tensor:
+        """The decode scheme's head: the point to feed after each row of `scored`.
+
+        That is a table of `Scored`. Its margins go into `margins`, by slot and step.
+        """
+        if hidden.shape[1] < SPHERE_DIM or scored.shape[1] != len(Scored):
+            raise ValueError(f"cannot score {hidden.shape} by a table {scored.shape}")
+        tokens = torch.empty(scored.shape[0], dtype=torch.int64, device=hidden.device)
+        self._backend.score(
+            tokens, margins, hidden.contiguous(), scored, points, seeds, codebook
+        )
+        return tokens

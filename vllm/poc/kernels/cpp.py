@@ -1,10 +1,15 @@
-"""The kernels of `csrc/cpu`, which the CPU flavour installs."""
+"""The kernels of `csrc/cpu`, which the CPU flavour installs.
+
+A CPU pays nothing to launch an operator, so its small kernels are their twins.
+"""
 
 from collections.abc import Sequence
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 
+from vllm.poc.kernels import twins
 from vllm.poc.spans import Span, row_spans
 
 _library = find_spec("vllm._poc_C")
@@ -25,3 +30,7 @@ def fill_rows(out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor) -> Non
 
 def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:
     torch.ops.poc.reflect(out, x, v)
+
+
+feed = partial(twins.feed, fill_rows=fill_rows)
+route, project, score = twins.route, twins.project, twins.score

@@ -6,45 +6,26 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm.poc.kernels.triton_heads import project as project
+from vllm.poc.kernels.triton_heads import score as score
+from vllm.poc.kernels.triton_inputs import feed as feed
+from vllm.poc.kernels.triton_inputs import route as route
+from vllm.poc.kernels.triton_math import OPTIONS, narrow, normal_pair
 from vllm.poc.kernels.twins import SUM_WIDTH
 from vllm.poc.spans import Span, row_spans
 
-# A fused multiply-add would skip one of the protocol's roundings.
-NORMAL_OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
+NORMAL_OPTIONS = OPTIONS
 # One warp per row keeps the sum out of shared memory.
-REFLECT_OPTIONS = {"num_warps": 1, "enable_fp_fusion": False}
+REFLECT_OPTIONS = OPTIONS | {"num_warps": 1}
 PAIRS_PER_PROGRAM = 1024
 
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _SUM_WIDTH = tl.constexpr(SUM_WIDTH)
 _SUM_LEVELS = tl.constexpr(SUM_WIDTH.bit_length() - 1)
 
 
 @triton.jit
-def _narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """Cast float32 to `dtype`, to nearest even."""
-    if _INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
-        bits = x.to(tl.uint32, bitcast=True)
-        high = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
-        narrowed = high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        narrowed = x.to(dtype)
-    return narrowed
-
-
-@triton.jit
 def _round(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return _narrow(x, dtype).to(tl.float32)
-
-
-@triton.jit
-def _uniform(index: tl.tensor, seed: tl.tensor) -> tl.tensor:
-    h = index.to(tl.uint32) * 0xCC9E2D51
-    h = (((h << 15) | (h >> 17)) * 0x1B873593) ^ seed
-    h = ((h << 13) | (h >> 19)) * 5 + 0xE6546B64
-    h = (h ^ (h >> 16)) * 0x85EBCA6B
-    h = (h ^ (h >> 13)) * 0xC2B2AE35
-    return (h ^ (h >> 16)).to(tl.float32) * 2.3283064365386963e-10  # 2**-32
+    return narrow(x, dtype).to(tl.float32)
 
 
 # Specialising on the count would compile again in the middle of a round.
@@ -66,10 +47,8 @@ def normal_kernel(
     if (first < num_pairs) & (has_cos | has_sin):
         low = first + tl.arange(0, PAIRS)
         high = num_pairs + low
-        radius = tl.sqrt_rn(-2.0 * tl.log(tl.maximum(_uniform(low, seed), 1e-10)))
-        angle = 6.283185307179586 * _uniform(high, seed)
-        cos = _narrow(radius * tl.cos(angle), out.dtype.element_ty)
-        sin = _narrow(radius * tl.sin(angle), out.dtype.element_ty)
+        cos, sin = normal_pair(low, high, seed)
+        cos, sin = narrow(cos, out.dtype.element_ty), narrow(sin, out.dtype.element_ty)
         tl.store(origin + low, cos, (low < num_pairs) & (begin <= low) & (low < end))
         tl.store(origin + high, sin, (begin <= high) & (high < end))
 
@@ -98,7 +77,7 @@ def reflect_kernel(
     for start in tl.static_range(0, WIDTH, _SUM_WIDTH):
         columns = start + tl.arange(0, _SUM_WIDTH)
         along = _round(twice * _load(v, columns, WIDTH), dtype)
-        reflected = _narrow(_load(x + row, columns, WIDTH) - along, dtype)
+        reflected = narrow(_load(x + row, columns, WIDTH) - along, dtype)
         tl.store(out + row + columns, reflected, columns < WIDTH)
 
 

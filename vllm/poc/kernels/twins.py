@@ -1,13 +1,18 @@
-"""Each kernel in plain torch. These define the results; the engine never runs them."""
+"""Each kernel in plain torch. These define the results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from vllm.poc.gpu_random import normal
+from vllm.poc import chain, projection
+from vllm.poc.chain import Salt
+from vllm.poc.gpu_random import mix, normal
 from vllm.poc.spans import Span
+from vllm.poc.tables import KEEP_LOGITS, Seed
 
 SUM_WIDTH = 256
+# The pick hashes every dimension of every row, in int64.
+ROWS_SCORED_AT_ONCE = 1024
 
 
 def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
@@ -38,3 +43,75 @@ def _ordered_sum(x: torch.Tensor) -> torch.Tensor:
 
 def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:
     out.copy_(x - 2 * _ordered_sum(x * v).to(x.dtype) * v)
+
+
+def feed(
+    embeddings: torch.Tensor | None,
+    token_ids: torch.Tensor | None,
+    routes: torch.Tensor | None,
+    rows: torch.Tensor,
+    points: torch.Tensor,
+    seeds: torch.Tensor,
+    vocab_size: int,
+    fill_rows: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], None] = fill_rows,
+) -> None:
+    slots, steps, positions = rows.long().unbind(-1)
+    padding, past_prompt = slots < 0, steps > 0
+    base = seeds[slots, Seed.BASE]
+    if embeddings is not None:
+        [fed] = torch.where(past_prompt)
+        if len(fed):
+            chained = chain.step_seeds(base[fed], points[fed], steps[fed], Salt.INPUT)
+            fill_rows(embeddings, fed, chained)
+        embeddings.index_fill_(0, torch.where(padding)[0], 0)
+    if token_ids is not None:
+        chained = chain.step_seeds(base, points, steps, Salt.TOKEN)
+        hashes = mix(
+            torch.where(past_prompt, 0, positions),
+            torch.where(past_prompt, chained, seeds[slots, Seed.TOKEN]),
+        )
+        token_ids.copy_(torch.where(padding, 0, hashes % vocab_size))
+    if routes is not None:
+        steps = steps.unsqueeze(-1)
+        hashes = mix(steps, seeds[slots, Seed.REST : Seed.REST + routes.shape[1]])
+        routes.copy_(torch.where(steps < 0, KEEP_LOGITS, hashes))
+
+
+def route(
+    out: torch.Tensor,
+    logits: torch.Tensor,
+    hashes: torch.Tensor,
+    width: int,
+    top_k: int,
+) -> None:
+    table = chain.routing_table(width, top_k).to(logits)
+    keeps = (hashes == KEEP_LOGITS).unsqueeze(-1)
+    out.copy_(logits)
+    out[:, :width] = torch.where(keeps, logits[:, :width], table[hashes % width])
+
+
+def project(out: torch.Tensor, states: torch.Tensor, seeds: torch.Tensor) -> None:
+    out.copy_(projection.project(states, seeds[:, 0], seeds[:, 1:]))
+
+
+def score(
+    tokens: torch.Tensor,
+    margins: torch.Tensor,
+    hidden: torch.Tensor,
+    scored: torch.Tensor,
+    points: torch.Tensor,
+    seeds: torch.Tensor,
+    codebook: torch.Tensor,
+) -> None:
+    size = ROWS_SCORED_AT_ONCE
+    for out, some in zip(tokens.split(size), scored.split(size), strict=True):
+        rows, slots, steps, claimed = some.long().unbind(-1)
+        base, first = seeds[slots, Seed.BASE], seeds[slots, Seed.PICK]
+        chained = chain.step_seeds(base, points[rows], steps, Salt.PICK)
+        picks = torch.where(steps > 0, chained, first)
+        scores = chain.scores(hidden[rows], picks, codebook)
+        best = scores.amax(-1)
+        own = torch.where(best.isfinite(), scores.argmax(-1), chain.NOT_FINITE)
+        out.copy_(torch.where(claimed < 0, own, claimed))
+        theirs = scores.gather(-1, claimed.clamp(min=0).unsqueeze(-1)).squeeze(-1)
+        margins[slots, steps] = best - theirs

@@ -55,7 +55,11 @@ class Challenge:
         params = body.params
         common = body.block_hash, body.public_key, params.seq_len, params.k_dim
         if params.decodes:
-            return DecodeChallenge(*common, max_tokens=params.max_tokens)
+            return DecodeChallenge(
+                *common,
+                max_tokens=params.max_tokens,
+                per_nonce_reflection=body.per_nonce_reflection,
+            )
         return Challenge(*common, body.poc_stronger_rng)
 
     @property
@@ -102,6 +106,8 @@ class DecodeChallenge(Challenge):
     """A prover's points by nonce, which are fed in place of our own."""
     one_pass: bool = False
     """Put the claimed points in the prompt, as they are known in advance."""
+    per_nonce_reflection: bool = False
+    """Each nonce has reflections of its own, so no two of them share a step."""
 
     @property
     def prompt_len(self) -> int:
@@ -122,8 +128,11 @@ class DecodeChallenge(Challenge):
         claimed = self.claims[nonce] if self.claims else b""
         routes = seeds.route_seeds(self.block_hash, nonce, sum(stage_gates))
         by_stage = np.split(np.array(routes, np.uint32), np.cumsum(stage_gates)[:-1])
+        reflected_by = self.block_hash
+        if self.per_nonce_reflection:
+            reflected_by = seeds.per_nonce_block(self.block_hash, nonce)
         params = NonceParams(
-            block_hash=self.block_hash,
+            block_hash=reflected_by,
             seq_len=self.seq_len,
             input_seeds=seeds.input_seeds(*identity, stronger_rng=False),
             token_seed=seeds.token_seed(*identity),

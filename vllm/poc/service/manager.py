@@ -6,19 +6,20 @@ metrics, admission limits or traces. Their outputs reach us as ones that nobody 
 
 import asyncio
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count, islice
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from vllm import envs
 from vllm.config.poc import PocConfig
 from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.decoding import Decoding
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.metrics import Metrics
 from vllm.utils import random_uuid
-from vllm.utils.math_utils import cdiv
+from vllm.utils.math_utils import cdiv, round_up
 from vllm.v1.engine import EngineCoreOutput
 
 if TYPE_CHECKING:
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
 class _InFlight:
     nonce: int
     inbox: asyncio.Queue[EngineCoreOutput | None]
-    tokens: list[int] = field(default_factory=list)
 
 
 class NonceManager:
@@ -54,10 +54,8 @@ class NonceManager:
             raise ComputeError("the engine has died or is shutting down; see the log")
 
     def on_output(self, output: EngineCoreOutput) -> None:
-        if request := self._in_flight.get(output.request_id):
-            request.tokens += output.new_token_ids
-            if output.finished:
-                request.inbox.put_nowait(output)
+        if output.finished and (request := self._in_flight.get(output.request_id)):
+            request.inbox.put_nowait(output)
 
     def on_stats(self, stats: "SchedulerStats | None") -> None:
         if stats is not None and stats.poc_counts:
@@ -70,25 +68,23 @@ class NonceManager:
 
     def _num_in_flight(self, batch_size: int | None, challenge: Challenge) -> int:
         config = self._engine.vllm_config
-        if batch_size is None:
+        if envs.VLLM_POC_PROFILE == "gonka":
+            batch_size = 0  # The network's hint would fill one step and no more.
+        elif batch_size is None:
             batch_size = self._config.batch_size
         num_slots = config.scheduler_config.max_num_seqs
+        per_step = min(cdiv(self._config.step_tokens, challenge.prompt_len), num_slots)
+        # Enough for every step in flight, the next one, and replies on their way.
+        useful = per_step * (config.max_concurrent_batches + 2)
         if challenge.num_decode_steps:
-            # More than the KV cache holds would only preempt each other.
+            # A wave, and the first steps of the next. The scheduler sizes it exactly.
             block_size = config.cache_config.block_size
-            num_blocks = cdiv(
+            length = round_up(
                 challenge.seq_len + challenge.num_decode_steps, block_size
             )
             room = config.cache_config.kv_cache_size_tokens
-            useful = (
-                min(num_slots, room // (num_blocks * block_size)) if room else num_slots
-            )
-        else:
-            per_step = min(
-                cdiv(self._config.step_tokens, challenge.prompt_len), num_slots
-            )
-            # Enough for every step in flight, the next one, and replies on their way.
-            useful = per_step * (config.max_concurrent_batches + 2)
+            wave = min(num_slots, room // length) if room else num_slots
+            useful = wave + min(wave, useful)
         per_rank = max(1, min(batch_size or useful, useful))
         return per_rank * config.parallel_config.data_parallel_size
 
@@ -139,7 +135,7 @@ class NonceManager:
     def _result(
         self, challenge: Challenge, ended: _InFlight, output: EngineCoreOutput
     ) -> np.ndarray:
-        whole = len(ended.tokens) == challenge.num_decode_steps + 1
+        whole = len(output.new_token_ids) == challenge.num_decode_steps + 1
         if output.new_logprobs is None or not whole:
             cause = output.error.message if output.error else output.finish_reason
             raise ComputeError(
@@ -153,4 +149,4 @@ class NonceManager:
             )
         self.num_computed += 1
         self._metrics.nonces.inc()
-        return challenge.result(ended.tokens, logprobs)
+        return challenge.result(output.new_token_ids, logprobs)

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
 
+from vllm.poc.service.votes import Votes
+
 
 class DropReason(StrEnum):
     NO_URL = "no_url"
@@ -37,6 +39,10 @@ class Metrics:
                 ("preemptions", "Nonces that gave up their slot and KV blocks."),
             ]
         }
+        by_graph = counter("graph_steps", "PoC steps, by the CUDA graph used.", "graph")
+        for mode in ("FULL", "PIECEWISE", "NONE"):
+            self.scheduler[f"graph_{mode}"] = by_graph.labels(mode.lower())
+        self.votes = Votes(registry)
         self.attempts = counter("callback_attempts", "POSTs, by outcome.", "outcome")
         self.callbacks_dropped = counter(
             "callbacks_dropped", "Job callbacks given up on.", "reason"

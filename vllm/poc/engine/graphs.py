@@ -1,0 +1,115 @@
+"""PoC's CUDA graphs: one beside each of chat's, of the same shape.
+
+The runner picks a step's shape as it would for chat, so data-parallel ranks pad alike
+whichever kind of step each one runs. A graph reads PoC's inputs and reflections at
+fixed addresses, so it serves every block hash, key and nonce, in both schemes.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from vllm.config import CUDAGraphMode
+from vllm.poc.engine.step import Inputs
+from vllm.v1.worker.gpu.cudagraph_utils import (
+    BatchExecutionDescriptor,
+    CreateForwardFn,
+    CudaGraphManager,
+    ModelCudaGraphManager,
+)
+from vllm.v1.worker.gpu.lora_utils import create_lora_capture_hook
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+Call = Callable[[Callable[..., Any], dict[str, Any], Inputs], Any]
+"""Calls a model as a PoC step does, given the runner's arguments and PoC's inputs."""
+
+
+class _Captured(nn.Module):
+    """What upstream's capture takes for the model."""
+
+    def __init__(self, model: nn.Module, call: Call, inputs: Inputs) -> None:
+        super().__init__()
+        self.model, self._call, self._inputs = model, call, inputs
+
+    def forward(self, through: Callable[..., Any] | None = None, **given: Any) -> Any:
+        inputs = self._inputs.first(given["positions"].shape[-1])
+        return self._call(self.model if through is None else through, given, inputs)
+
+
+class _OnChatsStream(CudaGraphManager):
+    """Graphs reuse the free memory of a pool only if they share its stream."""
+
+    def capture(
+        self,
+        create_forward_fn: CreateForwardFn,
+        progress_bar_desc: str = "",
+        stream: torch.cuda.Stream | None = None,
+    ) -> None:
+        super().capture(create_forward_fn, progress_bar_desc, self.capture_stream)
+
+
+class PocGraphs(ModelCudaGraphManager, _OnChatsStream):
+    def __init__(
+        self,
+        runner: "GPUModelRunner",
+        call: Call,
+        make_inputs: Callable[[int], Inputs],
+        compiled: bool,
+    ) -> None:
+        """Capture them, after chat's."""
+        chat = runner.cudagraph_manager
+        assert chat is not None
+        # Chat's settings, memory pool, stream and output buffers.
+        vars(self).update(vars(chat), graphs={}, breakable_cg_runner=None)
+        if not (compiled or self.use_breakable_cg):  # Nothing could cut it in pieces.
+            self.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
+        self._capture_descs = {
+            # Nonces have no drafts, so they decode one token at a time.
+            mode: [desc for desc in descs if desc.uniform_token_count in (None, 1)]
+            for mode, descs in chat._capture_descs.items()
+            if mode == CUDAGraphMode.FULL or self.cudagraph_mode.has_mode(mode)
+        }
+        self._shapes = {d for descs in self._capture_descs.values() for d in descs}
+        self.inputs = make_inputs(max((d.num_tokens for d in self._shapes), default=0))
+        for tensor in self.inputs:
+            if tensor is not None:
+                tensor.zero_()  # The runs before capture must find valid token ids.
+        self._model = _Captured(runner.model, call, self.inputs)
+        if self.use_breakable_cg:
+            self.init_breakable_cg_runner(runner.model)
+        self.capture(
+            self._model,
+            runner.model_state,
+            runner.input_buffers,
+            runner.intermediate_tensors,
+            runner.block_tables,
+            runner.attn_groups,
+            runner.kv_cache_config,
+            use_aux_hidden_state_outputs=runner.use_aux_hidden_state_outputs,
+            lora_capture_hook=create_lora_capture_hook(runner.lora_config, runner),
+            progress_bar_desc="Capturing PoC's CUDA graphs",
+        )
+        if chat._capture_mem_samples is not None:
+            # This was the trial that sizes the KV cache. It captures a few full graphs
+            # and scales their memory by the length of this list, then drops `chat`.
+            full = CUDAGraphMode.FULL
+            chat._capture_descs.get(full, []).extend(self._capture_descs.get(full, []))
+
+    def __contains__(self, shape: BatchExecutionDescriptor) -> bool:
+        return shape in self._shapes
+
+    def run_pw_graph(self, model: nn.Module, model_inputs: dict[str, Any]) -> Any:
+        # PoC's hooks surround a replay too, for the operators that run between graphs.
+        return model(self.breakable_cg_runner, **model_inputs)
+
+    def replay(
+        self, shape: BatchExecutionDescriptor, model_inputs: dict[str, Any]
+    ) -> Any:
+        """Run the model on what `inputs` holds."""
+        if shape.cg_mode == CUDAGraphMode.FULL:
+            return self.run_fullgraph(shape)
+        return self.run_pw_graph(self._model, model_inputs)

@@ -1,0 +1,108 @@
+"""The sizes that the network's profile chooses on a GPU, where the host gives none."""
+
+from copy import copy, deepcopy
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from vllm import envs
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.utils.mem_constants import GiB_bytes
+
+if TYPE_CHECKING:
+    from vllm.config import ModelConfig, ParallelConfig
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+logger = init_logger(__name__)
+
+STEP_TOKENS = (32_768, 16_384)
+# CUDA's context, NCCL's buffers and the graphs.
+_RESERVED_BYTES = 3 * GiB_bytes
+_GRAPH_SIZES = (
+    "cudagraph_capture_sizes",
+    "max_cudagraph_capture_size",
+    "decode_cudagraph_capture_request_sizes",
+    "max_decode_cudagraph_capture_requests",
+)
+
+
+def weight_bytes(model: "ModelConfig") -> int:
+    """From the checkpoint's headers. 0 if it is not in safetensors."""
+    tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
+    extents = (
+        t["data_offsets"] for name, t in tensors.items() if name != "__metadata__"
+    )
+    return sum(end - begin for begin, end in extents)
+
+
+def step_tokens_that_fit(
+    model: "ModelConfig",
+    parallel: "ParallelConfig",
+    cache_dtype: str,
+    free_bytes: float,
+) -> int:
+    """The largest of `STEP_TOKENS` that leaves KV cache for one whole context, or 0.
+
+    The size must be fixed before the weights load, and too large a step would stop the
+    server from starting. So both estimates err high.
+    """
+    # A token's state for each of its experts, in and out, and 16 more for the rest.
+    num_states = 2 * model.get_num_experts_per_tok() + 16
+    step_bytes_per_token = 2 * model.get_hidden_size() * num_states
+    cache_bytes = (
+        model.max_model_len
+        * model.get_num_layers_by_block_type(parallel, "attention")
+        * model.get_num_kv_heads(parallel)
+        * model.get_head_size()
+        * (1 if model.use_mla else 2)
+        * (1 if cache_dtype.startswith("fp8") else 2)
+    )
+    room = free_bytes - _RESERVED_BYTES - cache_bytes
+    return next((n for n in STEP_TOKENS if n * step_bytes_per_token <= room), 0)
+
+
+def fit(
+    args: "EngineArgs",
+    usage: "UsageContext | None",
+    model: "ModelConfig",
+    parallel: "ParallelConfig",
+) -> None:
+    """Call before upstream fills in its own defaults."""
+    assert args.poc_config is not None
+    if envs.VLLM_POC_PROFILE != "gonka" or not current_platform.is_cuda_alike():
+        return
+    stock = copy(args)
+    stock._set_default_max_num_seqs_and_batched_tokens_args(usage, model, parallel)
+    assert stock.max_num_seqs
+    assert stock.max_num_batched_tokens
+
+    sources = args, args.compilation_config
+    if all(getattr(s, name, None) is None for s in sources for name in _GRAPH_SIZES):
+        # Upstream stops at 512 sequences on most cards.
+        args.compilation_config = deepcopy(args.compilation_config)
+        args.compilation_config.max_decode_cudagraph_capture_requests = (
+            stock.max_num_seqs
+        )
+
+    if args.max_num_batched_tokens or args.max_num_scheduled_tokens:
+        return
+    num_tokens = args.poc_config.step_tokens
+    if not num_tokens and (weights := weight_bytes(model)):
+        memory = (
+            current_platform.get_device_total_memory() * args.gpu_memory_utilization
+        )
+        free = (
+            memory - weights / parallel.world_size - (args.kv_cache_memory_bytes or 0)
+        )
+        num_tokens = step_tokens_that_fit(model, parallel, args.kv_cache_dtype, free)
+    num_tokens = min(num_tokens, stock.max_num_seqs * model.max_model_len)
+    if num_tokens <= stock.max_num_batched_tokens:
+        logger.info(
+            "PoC's steps keep to chat's %d tokens", stock.max_num_batched_tokens
+        )
+        return
+    args.poc_config = replace(args.poc_config, step_tokens=num_tokens)
+    args.max_num_batched_tokens = num_tokens
+    args.max_num_scheduled_tokens = stock.max_num_batched_tokens  # Chat's steps stay.

@@ -1,0 +1,128 @@
+"""Which nonces share the next PoC step, and how large it is.
+
+Nonces of the decode scheme run in waves. A wave's prompts run first, in steps of their
+own, and then its nonces decode side by side and end together. A step that mixed the two
+could not use a full CUDA graph.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.config.poc import PocConfig
+from vllm.logger import init_logger
+from vllm.utils.math_utils import cdiv
+from vllm.v1.request import Request
+
+if TYPE_CHECKING:
+    from vllm.v1.core.kv_cache_manager import KVCacheManager
+
+logger = init_logger(__name__)
+
+# Decoding pauses for newcomers only if they add this share to the batch. Fewer wait for
+# the next wave, so stragglers merge with it and steps of one prompt stay rare.
+_WORTH_A_PAUSE = 1 / 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    running: list[Request]
+    entering: list[Request]
+    num_tokens: int
+    pauses_decoding: bool = False
+
+
+def _largest_wave(config: VllmConfig, num_slots: int) -> int:
+    """Each pipeline stage works on a share of the wave, which should fit a graph."""
+    num_stages = config.parallel_config.pipeline_parallel_size
+    num_slots = min(num_slots, PocConfig.of(config).step_tokens * num_stages)
+    compilation = config.compilation_config
+    if compilation.cudagraph_mode.decode_mode() != CUDAGraphMode.FULL:
+        return num_slots
+    in_graphs = num_stages * (compilation.max_decode_cudagraph_capture_requests or 0)
+    # Outside a graph the network measured half the rate, so a wave twice as large ties.
+    if 2 * in_graphs >= num_slots:
+        return min(num_slots, in_graphs)
+    logger.warning(
+        "PoC's decode steps of over %d nonces will run without CUDA graphs. Raise "
+        "max_decode_cudagraph_capture_requests in --compilation-config to %d.",
+        in_graphs // num_stages,
+        cdiv(num_slots, num_stages),
+    )
+    return num_slots
+
+
+class Waves:
+    def __init__(
+        self, config: VllmConfig, cache: "KVCacheManager", num_slots: int
+    ) -> None:
+        self._cache = cache
+        self._num_slots = num_slots
+        self._num_stages = config.parallel_config.pipeline_parallel_size
+        self._steps_in_flight = config.max_concurrent_batches
+        self._step_tokens = PocConfig.of(config).step_tokens
+        self._largest = _largest_wave(config, num_slots)
+        self._size: tuple[tuple[int, int], int] = (0, 0), 0
+        self.is_full = False
+        """A nonce found no room, or lost it, so the wave decodes until one ends."""
+
+    def plan_prefill(self, running: list[Request], waiting: Iterable[Request]) -> Plan:
+        """For the prefill scheme. A step leaves slots for the other stages' steps."""
+        entering = islice(waiting, max(1, self._num_slots // self._num_stages))
+        return Plan(running, list(entering), self._step_tokens)
+
+    def plan_decode(
+        self, running: list[Request], waiting: Iterable[Request], oldest: Request
+    ) -> Plan:
+        """`oldest` is the nonce that has waited longest, by which the wave is sized."""
+        room = max(0, self._size_for(oldest) - len(running))
+        entering = list(islice(waiting, room))
+        unfinished = [request for request in running if request.is_prefill_chunk]
+        self.is_full &= bool(running)
+        if not self.is_full and (entering or unfinished):
+            held = [r for r in running if r.num_computed_tokens <= r.num_prompt_tokens]
+            num_decoding = len(running) - len(held)
+            if unfinished or len(entering) + len(held) >= _WORTH_A_PAUSE * num_decoding:
+                self._free_windows(held)
+                pauses = len(running) > len(unfinished)
+                return Plan(unfinished, entering, self._step_tokens, pauses)
+        if unfinished:
+            return Plan(running, [], self._step_tokens)
+        return Plan(
+            running, [], min(cdiv(len(running), self._num_stages), self._step_tokens)
+        )
+
+    def _free_windows(self, held: list[Request]) -> None:
+        """Upstream frees what a sliding window has passed only at the next step."""
+        for request in held:
+            done = request.num_computed_tokens - request.num_in_flight_tokens
+            self._cache.remove_skipped_blocks(
+                request.request_id, max(0, done), request.num_prompt_tokens
+            )
+
+    def _size_for(self, request: Request) -> int:
+        """More nonces than the KV cache holds to their end would preempt each other."""
+        assert request.poc is not None
+        shape = request.poc.seq_len, request.poc.num_positions
+        if shape != self._size[0]:
+            ends = range(shape[0], shape[1] + 1)
+            most = max(self._num_blocks(end) for end in ends[1:] or ends)
+            usable = self._cache.block_pool.num_gpu_blocks - 1  # One is the null block.
+            fitting = (usable - self._cache.watermark_blocks) // max(1, most)
+            self._size = shape, max(1, min(self._largest, fitting))
+        return self._size[1]
+
+    def _num_blocks(self, num_tokens: int) -> int:
+        """What a nonce holds in all cache groups as it reaches `num_tokens`."""
+        num_done = max(0, num_tokens - self._steps_in_flight)
+        return self._cache.coordinator.get_num_blocks_to_allocate(
+            request_id="",
+            num_tokens=num_tokens,
+            new_computed_blocks=self._cache.empty_kv_cache_blocks.blocks,
+            num_encoder_tokens=0,
+            total_computed_tokens=num_done,
+            num_local_computed_tokens=num_done,
+            num_tokens_main_model=num_tokens,
+        )
