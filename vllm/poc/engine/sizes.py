@@ -20,6 +20,8 @@ logger = init_logger(__name__)
 STEP_TOKENS = (32_768, 16_384)
 # CUDA's context, NCCL's buffers and the graphs.
 _RESERVED_BYTES = 3 * GiB_bytes
+# The lower of upstream's two defaults for --gpu-memory-utilization.
+_DEFAULT_SHARE = 0.92
 _GRAPH_SIZES = (
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
@@ -90,12 +92,9 @@ def fit(
         return
     num_tokens = args.poc_config.step_tokens
     if not num_tokens and (weights := weight_bytes(model)):
-        memory = (
-            current_platform.get_device_total_memory() * args.gpu_memory_utilization
-        )
-        free = (
-            memory - weights / parallel.world_size - (args.kv_cache_memory_bytes or 0)
-        )
+        share = args.gpu_memory_utilization or _DEFAULT_SHARE
+        free = share * current_platform.get_device_total_memory()
+        free -= weights / parallel.world_size + (args.kv_cache_memory_bytes or 0)
         num_tokens = step_tokens_that_fit(model, parallel, args.kv_cache_dtype, free)
     num_tokens = min(num_tokens, stock.max_num_seqs * model.max_model_len)
     if num_tokens <= stock.max_num_batched_tokens:
