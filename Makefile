@@ -3,6 +3,8 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for `vllm serve`, such as ARGS="--port 8001".
 ARGS ?=
+# A pytest expression that picks cases of the rehearsal, such as CASES=glm.
+CASES ?=
 
 BIN := $(abspath $(VENV))/bin
 # Set up to start quickly beside other programs; docs/install.md has production's.
@@ -13,7 +15,7 @@ PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
 # The environment's programs, such as ninja, serve torch's compiler too.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo serve test test-full lint check-patches stock clean
+.PHONY: install demo serve test test-full gpu-rehearsal lint check-patches stock clean
 
 install:
 	@$(PYTHON) -m tools.install $(VENV)
@@ -30,6 +32,11 @@ test: install lint
 test-full: install stock
 	$(PYTEST) -m slow
 
+# The null GPU is an H100, so it has no use for the SM120 kernels.
+gpu-rehearsal:
+	@VLLM_TARGET_DEVICE=cuda CUDACXX=none $(PYTHON) -m tools.install .venv-cuda
+	.venv-cuda/bin/pytest --verbose tests/nullgpu/rehearsal.py -k "$(CASES)"
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -43,4 +50,4 @@ stock:
 	@POC_BUILD_STOCK=1 $(PYTHON) -m tools.install .venv-stock
 
 clean:
-	rm -rf .venv .venv-stock dist
+	rm -rf .venv .venv-stock .venv-cuda dist

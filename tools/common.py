@@ -1,11 +1,13 @@
 """Paths, the upstream pin, and the error that ends a build with one message."""
 
+import fcntl
 import hashlib
 import os
 import shutil
 import subprocess
+import tempfile
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,6 +48,20 @@ def fingerprint(files: Iterable[Path], *facts: str) -> str:
     """A short key that changes with any file's name or content, or any fact."""
     parts = [*facts, *(f"{path.name}:{sha256(path)}" for path in sorted(files))]
     return hashlib.sha256("\n".join(parts).encode()).hexdigest()[:20]
+
+
+def once(cached: Path, make: Callable[[Path], None]) -> Path:
+    """`make` writes a file of the same name into the folder that it is given."""
+    if cached.exists():
+        return cached
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with cached.with_name("lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not cached.exists():
+            with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
+                make(Path(folder))
+                Path(folder, cached.name).replace(cached)
+    return cached
 
 
 def run(

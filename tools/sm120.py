@@ -1,17 +1,15 @@
 """Build the SM120 kernels, once per content hash."""
 
-import fcntl
 import functools
 import os
 import shutil
-import tempfile
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tools import native, upstream
-from tools.common import PIN, ROOT, BuildError, cache_dir, fingerprint, run
+from tools.common import PIN, ROOT, BuildError, cache_dir, fingerprint, once, run
 
 SOURCES = ROOT / "csrc/sm120"
 LIBRARY = "_sm120.so"
@@ -40,20 +38,6 @@ def _cutlass_headers(scratch: Path) -> Path:
     with zipfile.ZipFile(upstream.cutlass()) as wheel:
         wheel.extractall(scratch, [n for n in wheel.namelist() if n.startswith(prefix)])
     return scratch / prefix
-
-
-def _once(cached: Path, make: Callable[[Path], None]) -> Path:
-    """`make` writes a file of the same name into the folder that it is given."""
-    if cached.exists():
-        return cached
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with cached.with_name("lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not cached.exists():
-            with tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-                make(Path(folder))
-                Path(folder, cached.name).replace(cached)
-    return cached
 
 
 @functools.cache
@@ -125,7 +109,7 @@ class Compiler:
                 failure=f"the SM120 kernels do not compile {_WAY_OUT}",
             )
 
-        return _once(self.library, make)
+        return once(self.library, make)
 
     def build(self, source: Path, *flags: str) -> Path:
         """Compile and link one file with nvcc alone."""
@@ -140,7 +124,7 @@ class Compiler:
                 failure=f"{source.name} does not compile",
             )
 
-        return _once(self._cached(source.stem, [source], *flags), make)
+        return once(self._cached(source.stem, [source], *flags), make)
 
     def _libraries(self) -> str:
         # NVIDIA's wheels keep the runtime in lib, and their nvcc looks in lib64.

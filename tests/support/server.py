@@ -44,6 +44,8 @@ def free_port():
 
 
 class Server(Client):
+    start_seconds = 600
+
     def __init__(
         self,
         model,
@@ -74,10 +76,12 @@ class Server(Client):
             **(_SHARED_CORES if shared_cores else {}),
             **(env or {}),
         }
+        self._folder = tempfile.TemporaryDirectory()
+        self.log_path = Path(self._folder.name, "log")
 
     @property
     def log(self):
-        return Path(self._folder.name, "log").read_text(errors="replace")
+        return self.log_path.read_text(errors="replace")
 
     def rpc(self, method, *args):
         return self.ok("/collective_rpc", {"method": method, "args": args})["results"][
@@ -91,8 +95,7 @@ class Server(Client):
             return requests.get(f"{self.url}/health", timeout=1).ok
 
     def __enter__(self):
-        self._folder = tempfile.TemporaryDirectory()
-        with Path(self._folder.name, "log").open("w") as log:
+        with self.log_path.open("w") as log:
             self.process = subprocess.Popen(
                 self._command,
                 env=self._env,
@@ -102,7 +105,7 @@ class Server(Client):
                 start_new_session=True,
             )
         try:
-            wait_until(self._is_up, timeout=600)
+            wait_until(self._is_up, timeout=self.start_seconds)
         except BaseException:
             self.__exit__()
             raise
