@@ -36,7 +36,8 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
     # Once parsed, a `false` that the host wrote looks the same as the default, so the
     # flag's text is kept too.
     action: Any = parser._option_string_actions["--attention-config"]
-    parse, texts = action.type, []
+    parse = action.type
+    texts: list[str] = []
 
     def parse_and_keep(text: str) -> Any:
         texts[:] = [text]

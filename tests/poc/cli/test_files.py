@@ -12,6 +12,7 @@ from vllm.poc.cli import writing
 from vllm.poc.cli.reading import read
 from vllm.poc.cli.recording import Challenge
 from vllm.poc.cli.report import CommandError
+from vllm.poc.validation import StatTest
 
 ARTIFACTS = encoded(unit_vectors(4))
 ANSWERS = {a["nonce"]: a["vector_b64"] for a in ARTIFACTS}
@@ -72,6 +73,36 @@ def test_every_layout_reads_alike_however_it_was_saved(read_text, layout):
             recording = read_text(text, codec, **IDENTITY, seq_len=24, model="m")
             assert recording.answers == ANSWERS
             assert recording.challenge == Challenge("m", **HEADER)
+
+
+# As `mine` wrote it before files named their scheme.
+FIRST_DECODE_FILE = """{
+  "model": "m", "seq_len": 8, "k_dim": 12, "block_hash": "block", "block_height": 0,
+  "public_key": "key", "node_id": 0, "node_count": 1, "dist_threshold": 0.02,
+  "additional_args": [], "source": "vllm poc mine, on vLLM 0.35.0+poc.1.cpu",
+  "generated_at": "2026-12-01T10:00:00+00:00",
+  "encoding": {"dtype": "f16", "k_dim": 12, "endian": "le"},
+  "max_tokens": 3, "decode": true,
+  "artifacts": [{"nonce": 0, "k_points": "09af"}]
+}"""
+
+
+@pytest.mark.parametrize("mark", ['"decode": true', '"scheme": "decode"'])
+def test_decode_files_open_however_they_mark_their_scheme(read_text, mark):
+    recording = read_text(FIRST_DECODE_FILE.replace('"decode": true', mark))
+    assert recording.challenge == Challenge("m", **IDENTITY, seq_len=8, max_tokens=3)
+    assert recording.answers == {0: "09af"}
+
+
+def test_a_references_remarks_are_read_and_malformed_ones_noted(read_text, capsys):
+    remarks = {"dist_threshold": "0.4", "additional_args": ["-tp", 2]}
+    remarks["stat_test"] = {"p_mismatch": 0.1}
+    recording = read_text(json.dumps(FILE | remarks))
+    assert recording.stat_test == StatTest(0.4, 0.1)
+    assert recording.additional_args == ("-tp", "2")
+    recording = read_text(json.dumps(FILE | {"stat_test": {"p_mismatch": 10}}))
+    assert (recording.answers, recording.stat_test) == (ANSWERS, None)
+    assert "ignored stat_test" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

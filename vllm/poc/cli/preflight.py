@@ -1,6 +1,7 @@
 """What `vllm poc selftest --reference` adds: the server beside a trusted file."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.poc import hardware
@@ -11,7 +12,15 @@ from vllm.poc.cli.report import Check, Rows
 from vllm.poc.validation import StatTest
 
 
-def flavour(launch: Reply | None) -> Check:
+@dataclass(frozen=True)
+class Findings:
+    checks: dict[str, Check] = field(default_factory=dict)
+    fields: dict[str, Any] = field(default_factory=dict)
+    rows: Rows = field(default_factory=list)
+    may_go_on: bool = True
+
+
+def _flavour(launch: Reply | None) -> Check:
     """A server that does not tell is taken to run from this command's own install."""
     if launch is None:
         subject, is_cpu = "this command's install", hardware.is_cpu_flavour()
@@ -37,10 +46,12 @@ def _flag_rows(differences: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield "flags", "the same as the reference's"
 
 
-async def compare(
-    client: Client, recording: Recording, test: StatTest, launch: Reply | None
-) -> tuple[Check, dict[str, Any], Rows]:
+async def run(client: Client, recording: Recording, test: StatTest) -> Findings:
     """Differing flags fail nothing: they are where to look if the artifacts do."""
+    launch = await client.launch()
+    checks = {"flavour": _flavour(launch)}
+    if not checks["flavour"].passed:  # On a CPU, a real model would take days.
+        return Findings(checks, may_go_on=False)
     differences = None
     if launch is None:
         flag_rows = [("flags", "not compared: the server does not tell its own")]
@@ -59,4 +70,5 @@ async def compare(
         (standing.quantity, verdicts.summary_text(verdicts.summary(standing.gaps))),
         ("room", standing.room()),
     ]
-    return Check(standing.passed, standing.evidence()), fields, rows + flag_rows
+    checks["reference"] = Check(standing.passed, standing.evidence())
+    return Findings(checks, {"reference": fields}, rows + flag_rows)

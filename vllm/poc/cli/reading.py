@@ -126,7 +126,8 @@ def _artifacts(path: Path, record: Record) -> list[Record]:
 def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Record]:
     """The header, artifacts and remarks of the records that agree with the flags."""
     wanted = given.stated()
-    header, found, remarks = dict(wanted), [], {}
+    header, found = dict(wanted), []
+    remarks: Record = {}
     num_skipped, conflict = 0, ""
     for record in _records(path):
         own = _header(path, record)
@@ -185,6 +186,7 @@ def _checked(path: Path, remarks: Record) -> Record:
     found = {}
     for name, value in remarks.items():
         try:
+            value = _present(value) if isinstance(value, dict) else value
             found[name] = _REMARKS[name].validate_python(value)
         except ValidationError as error:
             cause = error.errors()[0]["msg"]

@@ -18,7 +18,7 @@ from vllm.poc.cli.client import (
     connect,
 )
 from vllm.poc.cli.recording import Answers, Challenge, Recording, shifted
-from vllm.poc.cli.report import Check, CommandError, Exit, Report, Rows, progress, tell
+from vllm.poc.cli.report import Check, CommandError, Exit, Report, progress, tell
 from vllm.poc.validation import StatTest, distances
 
 _PROMPT = "The lighthouse keeper opened the log book, dipped her pen and wrote:"
@@ -201,10 +201,9 @@ async def _run_stages(
 
 async def _selftest(args: Namespace) -> Report:
     trusted = reference.read(args.reference, args) if args.reference else None
+    before = preflight.Findings()
     checks: dict[str, Check] = {}
     rates: list[dict[str, Any]] = []
-    more_fields: dict[str, Any] = {}
-    more_rows: Rows = []
     async with connect(args.url, args.api_key) as client:
         if (await client.status())["status"] == "GENERATING":
             raise CommandError(
@@ -218,25 +217,18 @@ async def _selftest(args: Namespace) -> Report:
         else:
             trusted = replace(trusted, challenge=challenge)
             test = reference.stat_test(args, trusted)
-            launch = await client.launch()
-            checks["flavour"] = preflight.flavour(launch)
-            if checks["flavour"].passed:  # Or a real model would take days.
-                (
-                    checks["reference"],
-                    more_fields["reference"],
-                    more_rows,
-                ) = await preflight.compare(client, trusted, test, launch)
-        if "flavour" not in checks or checks["flavour"].passed:
+            before = await preflight.run(client, trusted, test)
+        if before.may_go_on:
             subject = SelfTest(client, challenge, test, args.count)
-            own_checks, rates = await _run_stages(args, subject)
-            checks |= own_checks
+            checks, rates = await _run_stages(args, subject)
 
+    checks = before.checks | checks
     passed = all(check.passed for check in checks.values())
     fields = {
         **challenge.stated(),
         **vars(test),
         "checks": {name: vars(check) for name, check in checks.items()},
-        **more_fields,
+        **before.fields,
         "rates": rates,
         "passed": passed,
     }
@@ -245,7 +237,7 @@ async def _selftest(args: Namespace) -> Report:
         (name.replace("_", " "), f"{'ok' if c.passed else 'FAILED'}: {c.evidence}")
         for name, c in checks.items()
     ]
-    rows += [*more_rows, *map(_rate_row, rates)]
+    rows += [*before.rows, *map(_rate_row, rates)]
     rows.append(("result", "passed" if passed else "FAILED"))
     return Report(fields, rows, Exit.PASS if passed else Exit.FRAUD)
 

@@ -14,14 +14,8 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from vllm.poc.cli import (
-    candidates,
-    flags,
-    networks,
-    reference,
-    trial,
-    writing,
-)
+from vllm.fork.commands import read_text
+from vllm.poc.cli import candidates, flags, networks, reference, trial, writing
 from vllm.poc.cli.candidates import Machine, Setting
 from vllm.poc.cli.client import WORK_SECONDS, Client
 from vllm.poc.cli.recording import Answers, Challenge, Recording
@@ -62,7 +56,7 @@ class State:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
                 return State(subject, {}, {})
-            state = _STATE.validate_python(json.loads(path.read_bytes()))
+            state = _STATE.validate_json(read_text(path))
         except OSError as error:
             raise CommandError(f"cannot use {path}: {error.strerror}") from None
         except ValueError:
@@ -96,10 +90,11 @@ class Tuner:
             base = candidates.layout(self.machine.num_gpus, 1) | base
         self.base = self.best = base
         network = args.network or networks.recognise(args.model)
-        self._changes = [*map(Setting.parse, args.changes or ())] or candidates.changes(
+        own = [Setting.parse(words) for words in args.changes or ()]
+        self._changes = own or candidates.changes(
             self.machine, base, network, self.challenge.decode
         )
-        for setting in base, *(base | change for change in self._changes):
+        for setting in base, *(base | change for change in own):
             if not self.num_replicas(setting):
                 raise CommandError(
                     f"`{setting}` needs {setting.num_gpus} GPUs, and there are "
