@@ -48,7 +48,10 @@ class Round:
         except Refused as error:
             # A proxy's 5xx does not say what the server did.
             self._may_be_running = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
-            if error.reply.get("reason") == "round_running":
+            # Jobs run beside a round and on perturbed weights. Only a conflict over
+            # params, whose detail is an object, would refuse them too.
+            is_about_params = isinstance(error.reply.get("detail"), dict)
+            if error.status == HTTPStatus.CONFLICT and not is_about_params:
                 raise CommandError(f"{error} (--no-round mines with jobs)") from None
             raise
 
