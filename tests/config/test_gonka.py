@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import transformers
 
-from vllm.config import gonka
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -35,9 +34,7 @@ def configure():
         flags = ["--model", str(model), "--max-model-len=256", *flags]
         args = make_arg_parser(FlexibleArgumentParser()).parse_args(flags)
         validate_parsed_serve_args(args)
-        config = AsyncEngineArgs.from_cli_args(args).create_engine_config()
-        gonka.choose_kernels(config)
-        return config
+        return AsyncEngineArgs.from_cli_args(args).create_engine_config()
 
     # Configuring GLM sets variables too, which no later server may inherit.
     with mock.patch.dict(os.environ):

@@ -46,12 +46,13 @@ class PocConfig:
     0 with priority "chat" and 0.5 with priority "poc"."""
     step_tokens: Annotated[int, Field(ge=0)] = 0
     """The most tokens in a PoC step, which bounds how long new chat waits. With 0 it
-    is 512 on a CPU and --max-num-batched-tokens on a GPU."""
+    is 512 on a CPU and --max-num-batched-tokens on a GPU, which the profile raises to
+    32768 or 16384 if it is not given and memory allows."""
     compile: bool = True
     """Compile PoC steps whenever chat's are compiled."""
     batch_size: Annotated[int, Field(ge=0)] = 32
     """Nonces in flight per data-parallel rank when a request gives no batch_size. With
-    0 the engine chooses."""
+    0 the engine chooses, as it always does under the profile."""
     seq_len: Annotated[int, Field(ge=1, le=MAX_SEQ_LEN)] | None = None
     """Answer 409 to a request with any other seq_len."""
     k_dim: Annotated[int, Field(ge=1, le=MAX_K_DIM)] | None = None

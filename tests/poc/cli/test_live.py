@@ -151,6 +151,20 @@ def test_a_preflight_passes_its_own_file_and_lists_other_flags(poc, served, sche
     }
 
 
+def test_nonces_run_alone_even_where_batch_size_is_ignored(poc, served, faulty):
+    sizes = []
+
+    def under_profile(path, body, reply):
+        if path.endswith("/launch"):
+            reply["profile"] = True
+        elif "artifacts" in reply and body["batch_size"] == 1:
+            sizes.append(len(body["nonces"]))
+
+    proxy = faulty(served, under_profile)
+    assert poc("selftest", *PREFILL, *QUICK, "--batch-sizes", on=proxy).code == 0
+    assert sizes == [1] * 8
+
+
 def test_the_launch_tells_no_key_or_path(served):
     text = served.get("/v1/poc/launch").text
     assert '"max_num_seqs":4' in text

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.stats import beta, binom
 
 from vllm.poc.cli.verdicts import fraud_cutoff
-from vllm.poc.validation import StatTest
+from vllm.poc.validation import StatTest, p_value
 
 CONFIDENCE = 0.99
 MAX_SAMPLE_SIZE = 1000
@@ -38,7 +38,7 @@ class Plan:
 
     @property
     def false_accusation_rate(self) -> float:
-        return float(binom.sf(self.cutoff - 1, self.sample_size, self.honest_rate))
+        return float(p_value(self.cutoff, self.sample_size, self.honest_rate))
 
     @property
     def missed_fraud_rate(self) -> float:
@@ -85,10 +85,10 @@ def plan(
     for size in range(1, MAX_SAMPLE_SIZE + 1) if usable.any() else ():
         # `fraud_cutoff` for every threshold at once. An equal p-value is not fraud.
         cutoffs = binom.isf(fraud_threshold, size, allowed) + 1
-        cutoffs += binom.sf(cutoffs - 1, size, allowed) >= fraud_threshold
+        cutoffs += p_value(cutoffs, size, allowed) >= fraud_threshold
         missed = binom.cdf(cutoffs - 1, size, low)
         if (missed <= max_missed_fraud).any():
-            wrong = missed + binom.sf(cutoffs - 1, size, high)
+            wrong = missed + p_value(cutoffs, size, high)
             wrong[missed > max_missed_fraud] = np.inf
             # Thresholds in a gap between the samples tie; its middle leaves most room.
             [best] = np.nonzero(wrong == wrong.min())

@@ -6,14 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from scipy.stats import binom
 
 from vllm.poc.cli import networks, verdicts
 from vllm.poc.cli.client import Client
 from vllm.poc.cli.reading import read_whole
 from vllm.poc.cli.recording import Challenge, Recording
 from vllm.poc.cli.report import CommandError, progress
-from vllm.poc.validation import StatTest, distances
+from vllm.poc.validation import StatTest, distances, p_value
 
 # Enough to fill a GPU's step, since large batches can choose other kernels.
 _FIRST_JOB_NONCES = 64
@@ -75,7 +74,7 @@ class Standing:
 
     @property
     def fraud_chance(self) -> float:
-        return float(binom.sf(self._cutoff - 1, networks.SAMPLE_SIZE, self._share))
+        return float(p_value(self._cutoff, networks.SAMPLE_SIZE, self._share))
 
     def fields(self) -> dict[str, Any]:
         return {

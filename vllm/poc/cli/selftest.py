@@ -38,11 +38,21 @@ class SelfTest:
         self._nonces = range(count)
         self._chats: list[Any] = []
         self._reference: Answers = {}
+        self._ignores_batch_size = client.is_manager
+
+    async def _generate(self, nonces: range, batch_size: int) -> Answers:
+        """Where a server ignores `batch_size`, only a job's size limits a batch."""
+        size = (self._ignores_batch_size and batch_size) or len(nonces)
+        answers: Answers = {}
+        for start in range(0, len(nonces), size):
+            job = nonces[start : start + size]
+            answers |= (await self._client.generate(self._challenge, job, batch_size))[
+                0
+            ]
+        return answers
 
     async def _mine(self, batch_size: int) -> Answers:
-        answers, _ = await self._client.generate(
-            self._challenge, self._nonces, batch_size
-        )
+        answers = await self._generate(self._nonces, batch_size)
         if missing := len(self._nonces) - len(answers):
             raise CommandError(
                 f"the model gave no finite result for {missing} of "
@@ -97,6 +107,8 @@ class SelfTest:
         )
 
     async def prepare(self) -> None:
+        if launch := await self._client.launch():
+            self._ignores_batch_size = launch["profile"]
         # Twice, as a cached prefix may round differently from a computed one.
         self._chats = [await self._chat(), await self._chat()]
         self._reference = await self._mine(1)
@@ -148,7 +160,7 @@ class SelfTest:
         while True:
             steps = await self._client.metric(_STEPS_METRIC)
             start = time.perf_counter()
-            await self._client.generate(self._challenge, range(count), batch_size)
+            await self._generate(range(count), batch_size)
             elapsed = time.perf_counter() - start
             # The engine's own limit shows only in the rate, which then stops rising.
             is_full = batch_size > 0 or count / elapsed < CLEAR_GAIN * last_rate

@@ -7,8 +7,8 @@ from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
-from scipy.stats import binom
 
+from vllm.poc import validation
 from vllm.poc.cli import networks
 from vllm.poc.cli.recording import Challenge, Recording
 from vllm.poc.cli.report import Exit, Rows, tell
@@ -45,7 +45,7 @@ def stat_test(
 
 
 def p_value(n_mismatch: int, n_total: int, test: StatTest) -> float:
-    return float(binom.sf(n_mismatch - 1, n_total, test.p_mismatch))
+    return float(validation.p_value(n_mismatch, n_total, test.p_mismatch))
 
 
 def fraud_cutoff(n_total: int, test: StatTest) -> int:

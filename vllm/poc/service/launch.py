@@ -15,6 +15,7 @@ from fastapi import APIRouter, Request
 from vllm.config import VllmConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.common.startup import redact_sensitive_args
+from vllm.fork.registry import under_profile
 from vllm.poc import hardware
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -69,6 +70,7 @@ def launch(request: Request) -> dict[str, Any]:
     return {
         "device": config.device_config.device_type,
         "has_gpu": hardware.has_gpu(),
+        "profile": under_profile(),
         "settings": settings | _chosen(config),
         "given": [k for k, v in settings.items() if k in defaults and v != defaults[k]],
     }
