@@ -12,6 +12,7 @@ from torch import nn
 
 from vllm.compilation.backends import set_model_tag
 from vllm.compilation.decorators import support_torch_compile
+from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.forward_context import get_forward_context
 from vllm.poc.engine.reflections import is_poc_step
 
@@ -24,6 +25,12 @@ def _twin(decoder: Any) -> nn.Module:
 
         def forward(self, *args: Any, **kwargs: Any) -> Any:
             return self.decoder.forward(*args, **kwargs)
+
+        def aot_compile(self, *args: Any, **kwargs: Any) -> Any:
+            # The form that is cached on disk. Torch needs the true signature for it.
+            del vars(PocDecoder.forward)["__signature__"]
+            wrapper: Any = TorchCompileWithNoGuardsWrapper
+            return wrapper.aot_compile(self, *args, **kwargs)
 
     # Upstream finds the dynamic dimensions by the arguments' names.
     vars(PocDecoder.forward)["__signature__"] = inspect.signature(type(decoder).forward)
