@@ -72,7 +72,7 @@ def poc_cases(server: Server) -> Iterator[Case]:
         ("long integers", 10**4000, 4002),
     ]:
         piece = [item] * (MAX_PIECE_BYTES // size - 1000)
-        yield f"32 MiB of {title}", path, junk(dict.fromkeys("abcd", piece))
+        yield f"arrays of {title}", path, junk(dict.fromkeys("abcd", piece))
     yield "400,000 arrays", path, junk([[1234567, 12345678]] * (MAX_CONTAINERS - 10))
 
 

@@ -115,6 +115,7 @@ def test_sigint_during_a_round_delivers_and_exits_and_a_restart_validates(
         assert first.process.wait(30) == 0
         assert time.monotonic() - start < 10
         assert waited.result().status_code == 503
+        assert "ERROR" not in first.log
     verdict = server.validate(receiver.artifacts()[:5])
     assert (verdict["n_total"], verdict["n_mismatch"]) == (5, 0)
 
