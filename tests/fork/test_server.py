@@ -44,13 +44,13 @@ def wait_for_requests(server, count):
 
 
 @contextmanager
-def exits_in_time(server, number):
+def exits_in_time(server, number, is_clean=True):
     """The block runs once the signal is sent."""
     children = psutil.Process(server.process.pid).children(recursive=True)
     server.process.send_signal(number)
     deadline = time.monotonic() + 20
     yield
-    assert server.process.wait(deadline - time.monotonic()) == 0
+    assert (server.process.wait(deadline - time.monotonic()) == 0) == is_clean
 
     def is_alive(child):
         with suppress(psutil.NoSuchProcess):
@@ -210,3 +210,23 @@ def test_a_server_that_only_renders_starts_under_the_profile(tiny_model):
         assert rendered["token_ids"]
         with exits_in_time(server, signal.SIGINT):
             pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_it_exits_while_the_engine_is_still_starting(tiny_model, number):
+    server = Server(tiny_model("qwen3"))
+
+    def freeze_the_engine():
+        """It then loads for ever, as a large model seems to."""
+        if "EngineCore" not in server.log:
+            return False
+        children = psutil.Process(server.process.pid).children()
+        cores = [child for child in children if "EngineCore" in child.name()]
+        for core in cores:
+            core.suspend()
+        return cores
+
+    server._is_up = freeze_the_engine
+    with server, exits_in_time(server, number, is_clean=False):
+        pass

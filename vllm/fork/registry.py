@@ -49,7 +49,7 @@ FEATURES = (
         routes="vllm.poc.service.routes",
         needs_one_server="PoC keeps one round and one queue",
         command="vllm.poc.cli",
-        command_help="Mine, validate, compare and calibrate Proof of Compute.",
+        command_help="Mine, validate, check and tune Proof of Compute.",
     ),
     Feature(
         "parity",

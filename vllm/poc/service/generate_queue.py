@@ -131,6 +131,7 @@ class GenerateQueue:
         self._statuses[job.request_id] = "queued"
         self._count(len(job.nonces))
         task.add_done_callback(release)
+        task.add_done_callback(partial(self._metrics.votes.record, job))
         return task
 
     def _count(self, num_nonces: int) -> None:
