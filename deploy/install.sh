@@ -27,4 +27,6 @@ VLLM_TARGET_DEVICE=cuda "$prefix/bin/uv" pip install --python "$prefix/bin/pytho
     --reinstall-package vllm "$checkout"
 
 # Otherwise FlashInfer fetches and compiles them at each new container's first start.
-"$prefix/bin/vllm" download-kernels "$@"
+# The `vllm` command exits if it finds no device. This one needs none, and it picks the
+# kernels by torch's CUDA version.
+VLLM_TARGET_DEVICE=cpu "$prefix/bin/vllm" download-kernels "$@"
