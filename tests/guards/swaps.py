@@ -105,12 +105,12 @@ BODIES = [
 ]
 
 
-def _paths(node, path=()):
+def paths(node, path=()):
     if path:
         yield path
     if isinstance(node, dict | list):
         for key in node if isinstance(node, dict) else range(len(node)):
-            yield from _paths(node[key], (*path, key))
+            yield from paths(node[key], (*path, key))
 
 
 def _declared(spec, route):
@@ -137,6 +137,6 @@ def swaps(spec):
     for route, body in BODIES:
         declared = [] if route in covered else _declared(spec, route)
         covered.add(route)
-        for path in dict.fromkeys([*_paths(body), *((name,) for name in declared)]):
+        for path in dict.fromkeys([*paths(body), *((name,) for name in declared)]):
             for value in VALUES:
                 yield route, body, path, value

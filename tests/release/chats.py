@@ -2,6 +2,7 @@
 
 import random
 
+from tests.guards import swaps
 from tests.release.models import CONTEXT
 
 BILLING = "x-anthropic-billing-header: cc_version=1;"
@@ -35,6 +36,11 @@ VALUES = [
     {"type": "object", "patternProperties": {"^a": _WORD, "^b": _WORD}},
     {"type": "nonsense"},
 ]
+_TAG = {
+    "type": "structural_tag",
+    "triggers": ["<think>"],
+    "structures": [{"begin": "<think>", "schema": _WORD, "end": "!"}],
+}
 # Each is added to a few requests.
 ODDITIES = {
     "parallel_tool_calls": [False, False, True, None],
@@ -55,6 +61,10 @@ RARITIES = {
     "max_completion_tokens": [7, CONTEXT - 300, 0],
     "truncate_prompt_tokens": [-1, 40, CONTEXT],
     "add_generation_prompt": [False],
+    "continue_final_message": [True],
+    "min_tokens": [2],
+    "logit_bias": [{"5": 2}],
+    "logprob_token_ids": [list(range(200))],
     "add_special_tokens": [True],
     "documents": [[{"title": "a", "text": "b"}]],
     "presence_penalty": [None, 1],
@@ -153,6 +163,7 @@ def _chat(rng):
             + [
                 {"response_format": {"type": "json_object"}},
                 {"response_format": {"type": "text"}},
+                {"response_format": _TAG},
                 {"structured_outputs": {"json": rng.choice(VALUES)}},
                 {"structured_outputs": {"regex": "<.{2,30}"}},
                 {"structured_outputs": {"choice": ["up", "<|user|>"]}},
@@ -165,6 +176,19 @@ def _chat(rng):
             if rng.random() < chance:
                 body[field] = rng.choice(values)
     return body
+
+
+def misfits(fields):
+    """Requests in which one field, of these or of a message or tool, has another type."""
+    bodies = [body for route, body in swaps.BODIES if route == "/v1/chat/completions"]
+    paths = [(body, path) for body in bodies for path in swaps.paths(body)]
+    paths += [({"messages": [{"role": "user", "content": "Hi"}]}, (f,)) for f in fields]
+    return [
+        swaps.swapped(body | {"stream": False, "stream_options": None}, path, value)
+        for body, path in paths
+        if not path[0].startswith("stream")
+        for value in swaps.VALUES
+    ]
 
 
 def chats(seed, count):

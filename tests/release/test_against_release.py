@@ -6,9 +6,10 @@ from collections import Counter
 import pytest
 
 from tests.release import models
-from tests.release.chats import chats
+from tests.release.chats import chats, misfits
 from tools import upstream
 from tools.common import cache_dir, sha256
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 
 pytestmark = pytest.mark.slow
 
@@ -46,6 +47,8 @@ def outcomes(tmp_path_factory):
         }
         for name in models.MODELS
     }
+    fields = [*ChatCompletionRequest.model_fields, "return_assistant_tokens_mask"]
+    jobs["deepseek"]["bodies"] += misfits(fields)
     path = str(unpack_release(folder))
     theirs = models.run_front_end(
         jobs, folder, PYTHONPATH=path, VLLM_TARGET_DEVICE="cpu"
@@ -65,9 +68,9 @@ def test_prompts_masks_settings_and_refusals_are_the_same(outcomes, model):
         kinds[theirs["status"], theirs.get("masks") is not None] += 1
         if theirs["status"] == 200:
             assert ours == theirs, body
-        elif theirs["status"] == 400:
-            assert ours["status"] == 400, (body, theirs)
+        elif theirs["status"] < 500:
+            assert ours["status"] == theirs["status"], (body, theirs)
     # Where 0.30 fails, there is neither an answer nor a refusal to match.
-    assert kinds.pop((500, False), 0) < NUM_CHATS / 25
-    assert kinds.keys() == {(200, False), (200, True), (400, False)}
-    assert min(kinds.values()) > NUM_CHATS / 5
+    assert kinds.pop((500, False), 0) < kinds.total() / 25
+    for kind in (200, False), (200, True), (400, False):
+        assert kinds[kind] > NUM_CHATS / 5

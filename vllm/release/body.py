@@ -2,13 +2,19 @@
 
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from vllm.entrypoints.generate.base.protocol import PRIORITY_MAX, PRIORITY_MIN
 from vllm.exceptions import VLLMValidationError
 
 # An extra field, since parsing turns a null `tool_choice` into "auto".
 TOOL_CHOICE_WAS_NULL = "_tool_choice_was_null"
+# The role of a stand-in, since the handler refuses a conversation with no message.
+NO_MESSAGE = "_no_message"
 _NEVER_NULL = ("bad_words", "skip_special_tokens", "watermarking")
 _UNKNOWN_TO_THE_RELEASE = ("mm_payload", "return_mm_kwargs", "return_weight_versions")
+
+_SWITCH = TypeAdapter(bool)
 
 
 def _refuse(field: str, rule: str) -> None:
@@ -24,7 +30,13 @@ def adapt(body: dict[str, Any]) -> None:
     for field in _NEVER_NULL:
         if body.get(field, True) is None:
             _refuse(field, "must not be null")
+    try:
+        _SWITCH.validate_python(body.get("return_assistant_tokens_mask", False))
+    except ValidationError:
+        _refuse("return_assistant_tokens_mask", "must be true or false")
 
+    if body.get("messages") == []:
+        body["messages"] = [{"role": NO_MESSAGE}]
     body.pop(TOOL_CHOICE_WAS_NULL, None)
     if body.get("tool_choice", "auto") is None:
         body[TOOL_CHOICE_WAS_NULL] = True

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from vllm.release.body import NO_MESSAGE
 from vllm.renderers.chat_utils.chat_message import (
     TEXT_PART_TYPES,
     parse_chat_message_content_mm_part,
@@ -51,6 +52,8 @@ def _adapted(message: Any, is_deepseek: bool) -> Any:
 
 
 def adapt(messages: list[Any], is_deepseek: bool, has_tools: bool) -> list[Any]:
+    if messages == [{"role": NO_MESSAGE}]:
+        messages = []
     adapted = [_adapted(message, is_deepseek) for message in messages]
     if is_deepseek and has_tools:
         # 0.35 appends the tools to the first system message. 0.30 puts them first.
