@@ -24,12 +24,14 @@ SITE = Path(find_spec("vllm").origin).parent
 # List what we override too: once renamed, our method would silently never run.
 DEFINED = {
     "entrypoints/openai/chat_completion/protocol.py:ChatCompletionRequest": "_grammar_from_parser",
-    "entrypoints/openai/chat_completion/serving.py:OpenAIServingChat": "_get_top_logprobs",
+    "entrypoints/openai/chat_completion/serving.py:OpenAIServingChat": "_get_top_logprobs _make_parser online_renderer parser_cls",
     "entrypoints/openai/responses/context.py:HarmonyContext": "finish_reason",
     "entrypoints/openai/responses/context.py:ParsableContext": "finish_reason",
     "entrypoints/openai/responses/context.py:SimpleContext": "last_output",
     "entrypoints/openai/responses/serving.py:OpenAIServingResponses": "responses_full_generator",
     "entrypoints/generate/base/serving.py:GenerateBaseServing": "_get_decoded_token",
+    "entrypoints/scale_out/render/serving.py:ServingRender": "online_renderer",
+    "entrypoints/serve/tokenize/serving.py:ServingTokenization": "online_renderer",
     "entrypoints/serve/engine/serving.py:BaseServing": "_check_model _extract_prompt_len",
     "model_executor/kernels/linear/scaled_mm/BlockScaledMMLinearKernel.py:Fp8BlockScaledMMLinearKernel": "_get_layer_params",
     "model_executor/layers/fused_moe/modular_kernel.py:FusedMoEExperts": "_supports_activation _supports_batch_invariance _supports_current_device _supports_no_act_and_mul _supports_parallel_config _supports_quant_scheme",
@@ -40,8 +42,12 @@ DEFINED = {
     "model_executor/layers/vocab_parallel_embedding.py": "UnquantizedEmbeddingMethod",
     "model_executor/models/interfaces.py:SupportsMultiModal": "_tower_model_names",
     "models/deepseek_v41/nvidia/model.py:DeepseekV41LLMForCausalLM": "token_lookback_depth decoder_replay_layers",
+    "parser/abstract_parser.py:DelegatingParser": "_apply_structural_tag adjust_request is_reasoning_end",
+    "parser/abstract_parser.py:Parser": "_tool_parser",
+    "renderers/online_renderer.py:OnlineRenderer": "preprocess_chat render_chat",
     "sampling_params.py": "_SAMPLING_EPS _exceeds_json_nesting",
-    "sampling_params.py:SamplingParams": "_all_stop_token_ids _bad_words_token_ids _stop_token_ids_set",
+    "sampling_params.py:SamplingParams": "_all_stop_token_ids _bad_words_token_ids _stop_token_ids_set _validate_structured_outputs",
+    "sampling_params.py:StructuredOutputsParams": "_backend",
     "v1/core/sched/scheduler.py:Scheduler": "_enqueue_waiting_request _free_request _is_blocked_waiting_status _pause_state _preempt_request _request_remaining_blocks max_num_active_reqs",
     "v1/core/single_type_kv_cache_manager.py:SingleTypeKVCacheManager": "_record_new_block_ids",
     # The API server calls these by name, across processes.
@@ -52,6 +58,8 @@ DEFINED = {
     "v1/engine/core_client.py:MPClient": "utility_results",
     "v1/engine/output_processor.py:OutputProcessor": "external_req_ids propagate_error request_states",
     "v1/engine/output_processor.py:RequestState": "is_prefilling",
+    "v1/structured_output/__init__.py:StructuredOutputManager": "_get_backend _get_constraint_bounds _masked_reasoning_ends",
+    "v1/structured_output/backend_xgrammar.py:XgrammarBackend": "compiler full_vocab_compiler",
     "v1/worker/gpu/model_runner.py:GPUModelRunner": "_dummy_run extensible_kv_cache on_target_weights_replaced",
     "v1/worker/gpu_worker.py:Worker": "_kv_cache_reclaimable",
 }
@@ -59,7 +67,8 @@ DEFINED = {
 # Attributes that a file sets on objects of other classes.
 ASSIGNED = {
     "compilation/decorators.py": "_dynamic_arg_dims",
-    "entrypoints/scale_out/factories.py": "serving_tokens",
+    "entrypoints/generate/api_router.py": "openai_serving_chat",
+    "entrypoints/scale_out/factories.py": "serving_render serving_tokens",
     "model_executor/layers/fused_moe/router/custom_routing_router.py": "custom_routing_function",
     "models/deepseek_v4/attention.py": "is_bmm",
 }

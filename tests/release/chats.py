@@ -175,11 +175,14 @@ def _chat(rng):
         for field, values in fields.items():
             if rng.random() < chance:
                 body[field] = rng.choice(values)
+    if body.get("stop_token_ids"):
+        # 0.30 admits the two together, and then its GPU worker raises.
+        body.pop("min_tokens", None)
     return body
 
 
 def misfits(fields):
-    """Requests in which one field, of these or of a message or tool, has another type."""
+    """Requests in which one of `fields`, or of a message or tool, has another type."""
     bodies = [body for route, body in swaps.BODIES if route == "/v1/chat/completions"]
     paths = [(body, path) for body in bodies for path in swaps.paths(body)]
     paths += [({"messages": [{"role": "user", "content": "Hi"}]}, (f,)) for f in fields]

@@ -12,7 +12,7 @@ from itertools import combinations
 from typing import Any
 from urllib.parse import unquote
 
-from jsonschema import Draft202012Validator
+from jsonschema import Draft202012Validator  # type: ignore[import-untyped]
 
 from vllm.v1.structured_output.backend_xgrammar import STRING_SUPPORTED_FORMATS
 
@@ -41,6 +41,7 @@ _BY_TYPE = {
 }
 _SCHEMA_MAPS = {"properties", "patternProperties"}
 _SUBSCHEMAS = _ITEMS | _MEMBERS | _BRANCHES | _SCHEMA_MAPS | {"propertyNames"}
+_IDLE_IF_EMPTY = {"minLength", "minItems", "minProperties", "uniqueItems", "required"}
 # Checking a value against these runs no pattern and follows no reference.
 _CHEAP = _BOUNDS | _LENGTHS | _ITEM_COUNTS | {"type", "enum", "multipleOf", "required"}
 # Every pair of them is compared.
@@ -64,7 +65,7 @@ def _constraints(node: Schema, types: set[str]) -> set[str]:
         key
         for key in known & node.keys()
         if (key in _SUBSCHEMAS | {"additionalItems"} and node[key] in (True, {}))
-        or (key.startswith(("minL", "minI", "minP", "uniq", "req")) and not node[key])
+        or (key in _IDLE_IF_EMPTY and not node[key])
     }
     if not node.keys() & {"then", "else"}:
         idle.add("if")
@@ -139,11 +140,9 @@ class _Reader:
         shared = kinds[0] & kinds[1]
         if nested or shared != {"object"}:
             return not shared
+        left, right = first.get("properties", {}), second.get("properties", {})
         return any(
-            self._are_disjoint(
-                *(node.get("properties", {}).get(name) for node in (first, second)),
-                nested=True,
-            )
+            self._are_disjoint(left.get(name), right.get(name), nested=True)
             for name in set(first.get("required", ())) & set(second.get("required", ()))
         )
 
@@ -230,8 +229,8 @@ class _Xgrammar(_Reader):
     @staticmethod
     def _lists_multiples(node: Schema) -> bool:
         bounds = {key: node[key] for key in _BOUNDS & node.keys()}
-        lows = [value for key, value in bounds.items() if key.endswith("inimum")]
-        highs = [value for key, value in bounds.items() if key.endswith("aximum")]
+        lows = [value for key, value in bounds.items() if "minimum" in key.lower()]
+        highs = [value for key, value in bounds.items() if "maximum" in key.lower()]
         is_narrow = bool(lows and highs) and min(highs) - max(lows) < 10_000
         return node.get("multipleOf") in range(1, 1025) and (is_narrow or not bounds)
 

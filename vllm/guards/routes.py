@@ -8,6 +8,7 @@ from typing import Any, get_args
 import msgspec
 from fastapi import Depends, FastAPI, Request
 from fastapi.dependencies.utils import get_parameterless_sub_dependant
+from fastapi.params import Form
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from starlette.datastructures import MutableHeaders, State
@@ -23,7 +24,9 @@ from vllm.sampling_params import SamplingParams
 HEADER = "X-Unenforced-Schema-Keywords"
 _TOKENS_PATH = "/inference/v1/generate"
 # This route parses its body itself.
-_UNDECLARED = {"/invocations": [ChatCompletionRequest, CompletionRequest]}
+_UNDECLARED: dict[str, list[type[BaseModel]]] = {
+    "/invocations": [ChatCompletionRequest, CompletionRequest]
+}
 
 
 def _models(annotation: Any) -> list[type[BaseModel]]:
@@ -54,7 +57,10 @@ async def _check_media(request: Request) -> AsyncIterator[None]:
         for field in ("features", "content_parts")
         if isinstance(body, dict) and body.get(field)
     ]
-    if fields and not request.app.state.vllm_config.model_config.is_multimodal_model:
+    if (
+        fields
+        and not request.app.state.vllm_config.model_config.supports_multimodal_inputs
+    ):
         raise Refusal.of(fields[0], "cannot be used, as this model takes only text")
     try:
         yield
@@ -107,7 +113,7 @@ def attach(app: FastAPI) -> None:
         models = _UNDECLARED.get(route.path) or [
             model
             for body in route.dependant.body_params
-            if body.field_info.media_type == "application/json"
+            if not isinstance(body.field_info, Form)
             for model in _models(body.field_info.annotation)
         ]
         checks: list[Callable[..., Any]] = [_blame(models)] if models else []

@@ -45,7 +45,8 @@ def _nodes(value: Any) -> Iterator[Any]:
 @cache
 def _adapter(model: type[BaseModel], name: str) -> TypeAdapter:
     field = model.model_fields[name]
-    return TypeAdapter(Annotated[field.annotation, *field.metadata, None])
+    annotation: Any = Annotated[field.annotation, *field.metadata, None]
+    return TypeAdapter(annotation)
 
 
 def _breaks_parsing(model: type[BaseModel], body: dict[str, Any]) -> bool:

@@ -72,10 +72,11 @@ class _ReleaseParser(DelegatingParser):
             tool.function.strict = tool.function.strict is not False
         if self._is_glm and envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
             # 0.35 has a grammar of its own for GLM.
+            plain: Any = choice if isinstance(choice, str) else choice.model_dump()
             return xgrammar.get_model_structural_tag(
                 model=_GLM,
                 tools=[tool.model_dump(exclude_none=True) for tool in tools],
-                tool_choice=choice if isinstance(choice, str) else choice.model_dump(),
+                tool_choice=plain,
                 reasoning=False,
             )
         return parser.get_structural_tag(

@@ -99,7 +99,7 @@ class ReplayStatuses:
         while messages[-1].get("more_body"):
             messages.append(await receive())
         body = b"".join(message.get("body", b"") for message in messages)
-        unread = [messages[-1] | {"body": body}]
+        unread = [{**messages[-1], "body": body}]
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
