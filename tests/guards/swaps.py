@@ -1,6 +1,6 @@
 """A sound body for each inference route, and each way to give a field another type."""
 
-import copy
+import json
 
 VALUES = [None, True, 1, 1.5, "x", [], ["x"], [{}], {"x": 1}]
 
@@ -124,7 +124,7 @@ def _declared(spec, route):
 
 
 def swapped(body, path, value):
-    node = body = copy.deepcopy(body)
+    node = body = json.loads(json.dumps(body))
     for key in path[:-1]:
         node = node[key]
     node[path[-1]] = value

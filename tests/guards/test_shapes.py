@@ -19,6 +19,11 @@ OF_THE_RIGHT_TYPE = re.compile(
 )
 
 
+def tool_result(part):
+    block = {"type": "tool_result", "tool_use_id": "1", "content": [part]}
+    return HI | {"model": "m", "messages": [{"role": "user", "content": [block]}]}
+
+
 @pytest.fixture(scope="module")
 def spec(served):
     return served.get("/openapi.json").json()
@@ -39,6 +44,8 @@ def spec(served):
         ),
         (CHAT, {"messages": 5}, "messages"),
         (CHAT, {"messages": [{"role": "user", "content": [5]}]}, "messages"),
+        ("/v1/messages", tool_result({"type": "image", "source": "x"}), "messages"),
+        ("/v1/messages", tool_result({"type": "text", "text": None}), "messages"),
         ("/invocations", HI | {"structured_outputs": [1]}, "structured_outputs"),
         *(
             (route, body, "features")

@@ -70,6 +70,10 @@ async def _check_media(request: Request) -> AsyncIterator[None]:
         raise
 
 
+async def _check_tool_results(request: Request) -> None:
+    shapes.check_tool_results(await request.json())
+
+
 def _unenforced(params: SamplingParams, state: State) -> list[str]:
     assert params.structured_outputs is not None
     if params.structured_outputs._backend is None:  # As for a stream, not yet admitted.
@@ -119,6 +123,8 @@ def attach(app: FastAPI) -> None:
         checks: list[Callable[..., Any]] = [_blame(models)] if models else []
         if models and route.path == _TOKENS_PATH:
             checks.append(_check_media)
+        if models and route.path.startswith("/v1/messages"):
+            checks.append(_check_tool_results)
         route.dependant.dependencies.extend(
             get_parameterless_sub_dependant(
                 depends=Depends(check, scope="function"), path=route.path

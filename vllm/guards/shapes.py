@@ -67,11 +67,6 @@ def _flaw(model: type[BaseModel], name: str, value: Any) -> str | None:
     return None
 
 
-def _lacks_text(node: Any) -> bool:
-    is_text = isinstance(node, dict) and node.get("type") == "text"
-    return is_text and not isinstance(node.get("text"), str)
-
-
 def misshapen(models: Sequence[type[BaseModel]], body: Any) -> Refusal | None:
     """None if the body is sound, so that the fault is the server's."""
     if not isinstance(body, dict):
@@ -84,7 +79,29 @@ def misshapen(models: Sequence[type[BaseModel]], body: Any) -> Refusal | None:
         for name in body:
             if not _breaks_parsing(model, {k: body[k] for k in body if k != name}):
                 return Refusal.of(name, "has the wrong shape")
-    for name in ("system", "messages"):  # Anthropic's model lets these through.
-        if any(map(_lacks_text, _nodes(body.get(name)))):
-            return Refusal.of(name, "has a text block without text")
     return None
+
+
+def _objects(parent: Any, key: str) -> list[dict[str, Any]]:
+    items = parent.get(key) if isinstance(parent, dict) else None
+    return [i for i in items if isinstance(i, dict)] if isinstance(items, list) else []
+
+
+def check_tool_results(body: Any) -> None:
+    """In Anthropic's API their parts have no declared type, and the route answers its
+    own errors, so they are checked beforehand."""
+    parts = (
+        part
+        for message in _objects(body, "messages")
+        if message.get("role") == "user"
+        for block in _objects(message, "content")
+        if block.get("type") == "tool_result"
+        for part in _objects(block, "content")
+    )
+    for part in parts:
+        for kind, key, shape in (("text", "text", str), ("image", "source", dict)):
+            if part.get("type") == kind and not isinstance(
+                part.get(key, shape()), shape
+            ):
+                rule = f"has a tool result whose {key} has the wrong shape"
+                raise Refusal.of("messages", rule)
