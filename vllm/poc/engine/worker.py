@@ -236,7 +236,10 @@ class PocWorker:
         zeros = torch.zeros(batch.num_reqs, dtype=torch.int32, device=tokens.device)
         num_computed = batch.num_computed_tokens_np + batch.num_scheduled_tokens
         done = num_computed >= batch.prefill_len_np
-        num_sampled = zeros + 1 if done.all() else self._upload(done.astype(np.int32))
+        if done.all():
+            num_sampled = torch.ones_like(zeros)
+        else:
+            num_sampled = self._upload(done.astype(np.int32))
         logprobs = None if values is None else LogprobsTensors(tokens, values, zeros)
         output = SamplerOutput(
             sampled_token_ids=tokens,
