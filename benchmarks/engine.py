@@ -13,7 +13,7 @@ from pathlib import Path
 
 from transformers import AutoConfig
 
-from benchmarks.timing import interleave, ratios, report
+from benchmarks.timing import interleave, ratios, report, report_mean
 from tests.support import tiny_models
 from tests.support.data import ROOT, SMOLLM2
 from tests.support.receiver import wait_until
@@ -113,6 +113,31 @@ class Benchmark:
         report("matmul rate", [peak / 1e9 for peak in peaks[1:]], "GFLOP/s")
         report("ours / matmul rate", ratios(rates, peaks[1:]), "x", "0.9")
 
+    def plain(self) -> None:
+        """Many short rounds, on the worker's CPU clock, which resolves about 1%."""
+        count, steps = 4, 4
+        chain = {"decode": True, "seq_len": 2, "max_tokens": steps}
+        with self.server("--enable-poc", PROBE) as server:
+            server.rpc("watch_cpu")
+            pairs: dict[str, dict[str, Callable[[], object]]] = {
+                "prefill": {
+                    "ours": partial(server.generate, [0], seq_len=self.args.tokens),
+                    "plain": partial(self.complete, server, 1, self.args.tokens, 1),
+                },
+                "decoding": {
+                    "ours": partial(server.generate, range(count), **chain),
+                    "plain": partial(self.complete, server, count, 2, steps + 1),
+                },
+            }
+            for name, cases in pairs.items():
+                seconds = interleave(
+                    cases,
+                    self.args.rounds,
+                    clock=lambda: float(server.rpc("cpu_seconds")),
+                )
+                quotients = ratios(seconds["plain"], seconds["ours"])
+                report_mean(f"mining / plain {name}", quotients, "1.0")
+
     def profile(self) -> None:
         with self.server("--enable-poc", PROBE) as server:
             for seq_len in (256, 1024):
@@ -206,7 +231,7 @@ def main() -> None:
         description=__doc__, epilog="Other flags go to vllm serve."
     )
     parser.add_argument(
-        "name", choices=["mining", "profile", "chat", "bfloat16", "launches"]
+        "name", choices=["mining", "plain", "profile", "chat", "bfloat16", "launches"]
     )
     parser.add_argument("--model", default=SMOLLM2["model"])
     parser.add_argument("--rounds", type=int, default=7)

@@ -126,6 +126,21 @@ class Probe:
         busy = sum(end - start for start, end in self._busy)
         return 1 - busy / (self._busy[-1][1] - self._busy[0][0])
 
+    def watch_cpu(self) -> None:
+        self._cpu_seconds = 0.0
+
+        @contextmanager
+        def timed() -> Iterator[None]:
+            start = time.thread_time()
+            yield
+            self._cpu_seconds += time.thread_time() - start
+
+        self._surround_steps(timed)
+
+    def cpu_seconds(self) -> float:
+        """Of the worker's own thread, within steps: it spins between them."""
+        return self._cpu_seconds
+
     def start_op_profile(self) -> None:
         self._faults = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
         self._op_profile = torch.profiler.profile()

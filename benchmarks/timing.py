@@ -1,8 +1,9 @@
 """Interleaved timing, so that a machine's drift falls on every case alike."""
 
+import math
 import time
 from collections.abc import Callable, Mapping
-from statistics import median
+from statistics import fmean, median, stdev
 
 
 def interleave(
@@ -10,6 +11,7 @@ def interleave(
     rounds: int,
     wait: Callable[[], object] = lambda: None,
     rest: float = 0.0,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, list[float]]:
     """Seconds per round for each case, after a warm-up. `wait` drains a device.
 
@@ -20,10 +22,10 @@ def interleave(
         for name in cases if index % 2 else reversed(list(cases)):
             time.sleep(rest)
             wait()
-            start = time.perf_counter()
+            start = clock()
             cases[name]()
             wait()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append(clock() - start)
     return {name: values[1:] for name, values in seconds.items()}
 
 
@@ -37,3 +39,12 @@ def report(title: str, values: list[float], unit: str, target: str = "") -> None
     print(
         f"  {title:<34}{figure:<40}{target and f'target {target}'}".rstrip(), flush=True
     )
+
+
+def report_mean(title: str, quotients: list[float], target: str) -> None:
+    """Print the geometric mean of many rounds' ratios, and its 95% interval."""
+    logs = [math.log(each) for each in quotients]
+    mean, error = fmean(logs), 1.96 * stdev(logs) / math.sqrt(len(logs))
+    low, high = math.exp(mean - error), math.exp(mean + error)
+    figure = f"{math.exp(mean):.3f} x ({low:.3f} to {high:.3f})"
+    print(f"  {title:<34}{figure:<40}target {target}", flush=True)

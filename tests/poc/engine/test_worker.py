@@ -175,6 +175,7 @@ def test_a_model_whose_results_could_be_wrong_is_refused(name, fields, cause):
 def test_two_lists_of_the_same_layers_are_one():
     model = Model()
     model.active_layers = model.layers[:]
+    model.layers[1].halves = nn.ModuleList([Layer(None), Layer(None)])
     run(model)
     model.other_layers = nn.ModuleList([Layer(None), Layer(None)])
     with pytest.raises(ValueError, match="one list of 2 decoder layers"):

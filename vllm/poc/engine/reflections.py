@@ -33,11 +33,16 @@ def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
 
     They are the one list of that length that owns KV cache or recurrent state, which
     sets them apart from a vision tower or a list of experts. A model may keep several
-    lists of the same layers, and those count as one.
+    lists of the same layers, which count as one, or lists within them, which do not.
     """
     names: dict[tuple[nn.Module, ...], str] = {}
     for name, module in model.named_modules():
-        if isinstance(module, nn.ModuleList) and len(module) == num_layers:
+        nested = any(name.startswith(f"{outer}.") for outer in names.values())
+        if (
+            isinstance(module, nn.ModuleList)
+            and len(module) == num_layers
+            and not nested
+        ):
             names.setdefault(tuple(module), name)
     lists = {name: nn.ModuleList(layers) for layers, name in names.items()}
     if len(lists) > 1:
