@@ -1,7 +1,7 @@
 """The network's three models, with few layers, and the flags that hosts give them.
 
-Weights on the null GPU cost nothing, so the layers keep their real widths, and with them
-the kernels that vLLM picks for the real model.
+Weights on the null GPU cost nothing, so the layers keep their real widths, and with
+them the kernels that vLLM picks for the real model.
 """
 
 import json
@@ -111,6 +111,11 @@ DEEPSEEK = Model(
     "--tool-call-parser=deepseek_v4 --reasoning-parser=deepseek_v4",
 )
 
+# Linear attention has projections too narrow for FP8's blocks.
+_GLM_BFLOAT16 = [
+    f"self_attn.{name}_proj"
+    for name in ("q", "k", "v", "b", "f_a", "f_b", "g_a", "g_b", "o")
+]
 GLM = Model(
     "zai-org/GLM-5.3-Flash",
     {
@@ -124,9 +129,12 @@ GLM = Model(
             "scoring_func": "sigmoid",
             "topk_method": "noaux_tc",
             "index_kpool": 4,
+            "mhc": True,
+            "mla_use_nope": True,
+            "indexer_rope_interleave": True,
         },
         "vision_config": {"depth": 1, "out_hidden_size": 4096},
-        "quantization_config": _FP8,
+        "quantization_config": _FP8 | {"modules_to_not_convert": _GLM_BFLOAT16},
     },
     "--block-size=2304 --no-enable-flashinfer-autotune --tool-call-parser=glm47 "
     "--reasoning-parser=glm45 --language-model-only",

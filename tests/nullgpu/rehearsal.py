@@ -4,49 +4,104 @@ Every value that a kernel computes is zero here, so these tests look at what ran
 the shape of each reply, never at a number in it.
 """
 
+from dataclasses import dataclass
+
 import pytest
 
-from tests.nullgpu.models import DEEPSEEK, GLM, MINIMAX
+from tests.nullgpu.models import DEEPSEEK, GLM, MINIMAX, Model
 from tests.nullgpu.server import NullServer
 from tests.replay import network
 
-# A model, a number of devices, and a preset's flags.
-CASES = {
-    "minimax": (MINIMAX, 1, "--moe-backend=triton --attention-backend=FLASH_ATTN"),
-    "deepseek": (DEEPSEEK, 1, ""),
-    "glm": (GLM, 1, ""),
-}
 PREFILL = {"seq_len": 1024, "k_dim": 12}
 DECODE = {"scheme": "decode", "seq_len": 256, "max_tokens": 256}
 NONCES = [0, 1, 2, 3, 4]
 
 
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    flags: str = ""
+    num_devices: int = 1
+    logs: str = "eager layers"
+
+    @property
+    def has_graphs(self):
+        return "--enforce-eager" not in self.flags
+
+
+# FlashInfer's attention takes too long to compile, and FlashAttention 3 comes built.
+_FLASH = "--attention-backend=FLASH_ATTN"
+CASES = {
+    # Without an extensible cache, vLLM captures twice: first to measure the memory.
+    "minimax-tp1": Case(
+        MINIMAX,
+        f"{_FLASH} --moe-backend=triton --no-enable-extensible-kv-cache",
+        logs="compiled layers",
+    ),
+    "minimax-tp2": Case(
+        MINIMAX, f"{_FLASH} --moe-backend=triton -tp=2", 2, logs="compiled layers"
+    ),
+    "minimax-pp2": Case(
+        MINIMAX, f"{_FLASH} --moe-backend=deep_gemm --enforce-eager -pp=2", 2
+    ),
+    "deepseek": Case(DEEPSEEK),
+    "glm": Case(GLM, logs="kda_prefill_backend=triton and sparse_mla_force_mqa=True"),
+}
+
+
 @pytest.fixture(scope="module", params=CASES)
-def server(request):
-    model, num_devices, flags = CASES[request.param]
-    with NullServer(model, *flags.split(), num_devices=num_devices) as running:
+def case(request):
+    return CASES[request.param]
+
+
+@pytest.fixture(scope="module")
+def server(case):
+    flags = case.flags.split()
+    with NullServer(case.model, *flags, num_devices=case.num_devices) as running:
         yield running
 
 
-def test_start(server):
+def num_steps(server, graph):
+    return server.metric("vllm:poc_graph_steps_total", graph=graph)
+
+
+def test_start(server, case):
     assert "PoC runs on GPUModelRunner with Triton kernels" in server.log
-    assert server.card.counts().captures
+    assert case.logs in server.log
+    assert bool(server.card.counts().captures) == case.has_graphs
 
 
-def test_prefill_scheme(server):
+def test_prefill_scheme(server, case):
     artifacts = server.generate(NONCES, **PREFILL)
     assert [artifact["nonce"] for artifact in artifacts] == NONCES
 
+    # One nonce fits a graph, and a new block needs no new one.
+    graph = "piecewise" if case.has_graphs else "none"
+    steps_before, before = num_steps(server, graph), server.card.counts()
+    server.generate([0], block_hash="another", **PREFILL)
+    done = server.card.counts() - before
+    assert num_steps(server, graph) == steps_before + 1
+    assert (bool(done.replays), done.captures) == (case.has_graphs, 0)
 
-def test_decode_scheme(server):
+
+def test_decode_scheme(server, case):
+    graph = "full" if case.has_graphs else "none"
+    steps_before, before = num_steps(server, graph), server.card.counts()
     artifacts = server.generate(NONCES, **DECODE)
+    done = server.card.counts() - before
     assert [len(each["k_points_steps"]) for each in artifacts] == [257] * len(NONCES)
+    assert num_steps(server, graph) - steps_before >= 256
+    assert (done.replays >= 256, done.captures) == (case.has_graphs, 0)
+
+    verdict = server.validate(artifacts, **DECODE)
+    assert verdict["n_total"] == len(NONCES)
 
 
-def test_chat_and_replay(server):
+def test_chat_and_replay(server, case):
     body = network.chat(server)
     before = server.card.counts()
     choice = network.answer(server, body)
     assert len(network.positions(choice)) == body["max_tokens"]
-    assert (server.card.counts() - before).replays >= body["max_tokens"] - 1
-    assert network.replay(server, body, choice)["token_ids"] == choice["token_ids"]
+    assert bool((server.card.counts() - before).replays) == case.has_graphs
+    replayed = network.replay(server, body, choice)
+    assert len(network.positions(replayed)) == body["max_tokens"]

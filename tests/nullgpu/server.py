@@ -30,8 +30,9 @@ _QUICK = [
     "--load-format=dummy",
     "--max-num-seqs=8",
     "--max-num-batched-tokens=4096",
-    "--gpu-memory-utilization=0.3",
-    "--max-cudagraph-capture-size=8",
+    "--gpu-memory-utilization=0.4",
+    "-cc.prefill_cudagraph_capture_token_sizes=[8,1024]",
+    "-cc.decode_cudagraph_capture_request_sizes=[1,8]",
     "--no-enable-flashinfer-autotune",
     "--kernel-config.enable_jit_warmup=false",
     "--kernel-config.enable_cutedsl_warmup=false",
@@ -44,6 +45,8 @@ _CACHES = (
     "FLASHINFER_WORKSPACE_BASE",
     "TILELANG_CACHE_DIR",
     "CUTE_DSL_CACHE_DIR",
+    "HUMMING_CACHE_DIR",
+    "HUMMING_TMP_DIR",
 )
 
 
@@ -53,9 +56,10 @@ def _compiler_env(card):
     return {
         "CUDA_HOME": str(packages / "nvidia/cu13"),
         "CUTE_DSL_LIBS": f"{card.env['LD_PRELOAD']}{os.pathsep}{cute}",
-        # Code that never runs need not be optimised.
-        "NVCC_APPEND_FLAGS": "--Ofast-compile=max",
+        # Kernels that never run need no machine code.
+        "NVCC_APPEND_FLAGS": "--fdevice-syntax-only",
         "VLLM_DEEP_GEMM_WARMUP": "skip",
+        "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
         # DeepGEMM then takes the products of under 32 rows too.
         "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
         "VLLM_USE_FLASHINFER_SAMPLER": "0",

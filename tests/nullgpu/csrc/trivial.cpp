@@ -16,7 +16,8 @@ OK(cudaMemcpyToSymbol) OK(cudaStreamDestroy) OK(cudaStreamQuery) OK(cudaThreadEx
 
 OK(cuInit) OK(cuCtxGetLimit) OK(cuCtxSetCurrent) OK(cuCtxSetLimit) OK(cuFuncSetAttribute)
 OK(cuFuncSetCacheConfig) OK(cuLibraryUnload) OK(cuMemMap) OK(cuMemSetAccess) OK(cuMemUnmap) OK(cuModuleUnload)
-OK(cuTensorMapEncodeIm2col) OK(cuTensorMapEncodeTiled)
+OK(cuTensorMapEncodeIm2col) OK(cuTensorMapEncodeTiled) OK(cuCtxPopCurrent_v2) OK(cuCtxPushCurrent_v2)
+OK(cuDevicePrimaryCtxRelease_v2)
 
 OK(cublasDestroy_v2) OK(cublasLtDestroy) OK(cublasSetMathMode) OK(cublasSetPointerMode_v2)
 OK(cublasSetStream_v2) OK(cublasSetWorkspace_v2)
