@@ -133,7 +133,7 @@ CONFIGS = {
 }
 
 
-def _tokenizer():
+def tokenizer():
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     inner = tokenizers.Tokenizer(
         tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, [])
@@ -193,7 +193,7 @@ def save(family, path):
         model.save_pretrained(path)
         if family == "deepseek_v4":
             _name_as_deepseek_does(path / "model.safetensors")
-        _tokenizer().save_pretrained(path)
+        tokenizer().save_pretrained(path)
     return str(path)
 
 

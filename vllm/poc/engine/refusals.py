@@ -1,27 +1,83 @@
-"""Models that would run, but whose results could be wrong."""
+"""Models that would run, but whose results could be wrong.
+
+They are told by upstream's names. If upstream changes one, start-up fails here, since a
+refusal that matched nothing would let a wrong vector be published.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from torch import nn
+
+from vllm.model_executor.models import ModelRegistry
 
 # Their `forward` stops short of the final norm, which their LM head applies.
 _NORM_IN_THE_HEAD = frozenset(
     f"{name}ForCausalLM" for name in ("KimiLinear", "MiMo", "Step3p5", "Step5")
 )
+_EARLIER_TOKENS = (
+    "it reads earlier tokens from the request, where a nonce has placeholders"
+)
+_SKIPPED_POSITIONS = (
+    "its last layers skip positions, unless --no-swa-bounded-replay is given"
+)
+
+
+def _deepseek_v41(model: Any) -> str | None:
+    if model.token_lookback_depth:
+        return _EARLIER_TOKENS
+    # HY-V4-Flash shares this model state, and has no such layers.
+    if (
+        "HYV4Flash" not in type(model).__name__
+        and model.decoder_replay_layers is not None
+    ):
+        return _SKIPPED_POSITIONS
+    return None
+
+
+def _qwen4(model: Any) -> str | None:
+    return _EARLIER_TOKENS if model.config.get_text_config().ple_layer_ids else None
+
+
+# A model may bring a "model state" that makes further inputs from a request's tokens.
+# These are the known ones, each with its test. Any other is refused.
+_MAKERS_OF_INPUTS: dict[str, Callable[[Any], str | None]] = {
+    "DeepseekV41ModelState": _deepseek_v41,
+    "DeepseekV41MetadataGraphModelState": _deepseek_v41,
+    "Qwen4ExpModelState": _qwen4,
+    # It makes only input embeddings, which a nonce replaces.
+    "LongcatNgramModelState": lambda model: None,
+}
+
+
+def _obstacles_of_state(model: Any) -> Iterator[str | None]:
+    if not hasattr(model, "get_model_state_cls"):
+        return
+    for state in model.get_model_state_cls().__mro__:
+        common = state.__module__.startswith("vllm.v1.worker.")
+        if "prepare_inputs" in vars(state) and not common:
+            test = _MAKERS_OF_INPUTS.get(state.__name__)
+            yield test(model) if test else f"{state.__name__} makes inputs of its own"
 
 
 def _obstacle(module: nn.Module) -> str | None:
-    if type(module).__name__ in _NORM_IN_THE_HEAD:
+    if any(cls.__name__ in _NORM_IN_THE_HEAD for cls in type(module).__mro__):
         return "it applies its final norm in the LM head"
     if getattr(module, "token_lookback_depth", 0):
-        return (
-            "it reads earlier tokens from the request, where a nonce has placeholders"
-        )
+        return _EARLIER_TOKENS
     if getattr(module, "decoder_replay_layers", None) is not None:
-        return "its last layers skip positions, unless --no-swa-bounded-replay is given"
+        return _SKIPPED_POSITIONS
     return None
 
 
 def check_model(model: nn.Module) -> None:
-    for obstacle in filter(None, map(_obstacle, model.modules())):
+    if gone := _NORM_IN_THE_HEAD.difference(ModelRegistry.get_supported_archs()):
+        raise RuntimeError(
+            f"PoC must refuse {', '.join(sorted(gone))}, which this vLLM has renamed "
+            f"or dropped; update {__name__}"
+        )
+    obstacles = [*map(_obstacle, model.modules()), *_obstacles_of_state(model)]
+    for obstacle in filter(None, obstacles):
         raise ValueError(
             f"--enable-poc does not work with {type(model).__name__}: {obstacle}"
         )
