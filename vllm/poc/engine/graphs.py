@@ -52,7 +52,8 @@ class _OnChatsStream(CudaGraphManager):
         super().capture(create_forward_fn, progress_bar_desc, self.capture_stream)
 
 
-class PocGraphs(ModelCudaGraphManager, _OnChatsStream):
+# In this order, the `super().capture` of the first base reaches the second.
+class PocGraphs(ModelCudaGraphManager, _OnChatsStream):  # type: ignore[misc]
     def __init__(
         self,
         runner: "GPUModelRunner",
