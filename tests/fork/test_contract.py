@@ -23,6 +23,8 @@ SITE = Path(find_spec("vllm").origin).parent
 # In a class that is a method, a field, or an attribute that a method assigns.
 # List what we override too: once renamed, our method would silently never run.
 DEFINED = {
+    "compilation/wrapper.py:TorchCompileWithNoGuardsWrapper": "_allow_aot_compile aot_compile",
+    "engine/arg_utils.py:EngineArgs": "_set_default_max_num_seqs_and_batched_tokens_args",
     "entrypoints/openai/chat_completion/protocol.py:ChatCompletionRequest": "_grammar_from_parser",
     "entrypoints/openai/chat_completion/serving.py:OpenAIServingChat": "_get_top_logprobs _make_parser online_renderer parser_cls",
     "entrypoints/openai/responses/context.py:HarmonyContext": "finish_reason",
@@ -42,14 +44,16 @@ DEFINED = {
     "model_executor/layers/vocab_parallel_embedding.py": "UnquantizedEmbeddingMethod",
     "model_executor/models/interfaces.py:SupportsMultiModal": "_tower_model_names",
     "models/deepseek_v41/nvidia/model.py:DeepseekV41LLMForCausalLM": "token_lookback_depth decoder_replay_layers",
+    "models/glm5next/common/model.py:Glm5NextForCausalLM": "specialized_decode",
+    "models/qwen4_exp/nvidia/model.py:Qwen4ExpForCausalLM": "get_model_state_cls",
     "parser/abstract_parser.py:DelegatingParser": "_apply_structural_tag adjust_request is_reasoning_end",
     "parser/abstract_parser.py:Parser": "_tool_parser",
     "renderers/online_renderer.py:OnlineRenderer": "preprocess_chat render_chat",
     "sampling_params.py": "_SAMPLING_EPS _exceeds_json_nesting",
     "sampling_params.py:SamplingParams": "_all_stop_token_ids _bad_words_token_ids _stop_token_ids_set _validate_structured_outputs",
     "sampling_params.py:StructuredOutputsParams": "_backend",
-    "v1/core/sched/scheduler.py:Scheduler": "_enqueue_waiting_request _free_request _is_blocked_waiting_status _pause_state _preempt_request _request_remaining_blocks max_num_active_reqs",
-    "v1/core/single_type_kv_cache_manager.py:SingleTypeKVCacheManager": "_record_new_block_ids",
+    "v1/core/sched/scheduler.py:Scheduler": "_enqueue_waiting_request _free_request _is_blocked_waiting_status _pause_state _preempt_request _request_remaining_blocks max_num_active_reqs needs_kv_cache_zeroing",
+    "v1/core/single_type_kv_cache_manager.py:SingleTypeKVCacheManager": "_record_new_block_ids zeroes_new_blocks",
     # The API server calls these by name, across processes.
     "v1/engine/core.py:EngineCore": "collective_rpc is_sleeping reset_encoder_cache reset_prefix_cache set_weight_version",
     "v1/engine/core.py:EngineCoreProc": "has_work",
@@ -58,9 +62,12 @@ DEFINED = {
     "v1/engine/core_client.py:MPClient": "utility_results",
     "v1/engine/output_processor.py:OutputProcessor": "external_req_ids propagate_error request_states",
     "v1/engine/output_processor.py:RequestState": "is_prefilling",
+    "v1/request.py:Request": "num_nans_in_logits",
     "v1/structured_output/__init__.py:StructuredOutputManager": "_get_backend _get_constraint_bounds _masked_reasoning_ends",
     "v1/structured_output/backend_xgrammar.py:XgrammarBackend": "compiler full_vocab_compiler",
+    "v1/worker/gpu/cudagraph_utils.py:CudaGraphManager": "_capture_descs _capture_mem_samples breakable_cg_runner capture capture_stream cudagraph_mode graphs init_breakable_cg_runner run_pw_graph use_breakable_cg",
     "v1/worker/gpu/model_runner.py:GPUModelRunner": "_dummy_run extensible_kv_cache on_target_weights_replaced",
+    "v1/worker/gpu/model_states/interface.py:ModelState": "prepare_inputs",
     "v1/worker/gpu_worker.py:Worker": "_kv_cache_reclaimable",
 }
 

@@ -13,7 +13,7 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.fork import paths, registry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-PACKAGES = {"guards", "parity", "perturb", "poc", "replay", "sm120", "tinker"}
+PACKAGES = {path.parent.name for path in ROOT.glob("vllm/*/__init__.py")} - {"fork"}
 ALL_ON = ["--enable-poc", "--enable-perturb", "--enable-tinker"]
 
 # Upstream's routes that take a POST and the key, and do not run the model.
