@@ -150,7 +150,11 @@ def assert_right_past_block_and_chunk_sizes(server, oracle):
 
 def assert_right_at_the_networks_sizes(server, oracle):
     assert_matches_oracle(server, oracle, [0, 1], **NETWORK_PREFILL)
-    [mined] = server.generate([0], decode=True, **NETWORK_DECODE)
+    # Queued, since under the interpreter it can outlast a request's timeout.
+    request_id = server.enqueue([0], decode=True, **NETWORK_DECODE)
+    wait_until(lambda: server.poll(request_id)["status"] != "queued", 300)
+    wait_until(lambda: server.poll(request_id)["status"] != "running", 1200)
+    [mined] = server.poll(request_id)["artifacts"]
     assert_chains_are_the_oracles(oracle, [mined], **NETWORK_DECODE)
     assert len(set(mined["k_points_steps"])) == 16
     # A validator takes all 512 positions in one pass.
