@@ -1,6 +1,7 @@
-"""What PoC costs the host of a GPU, on the null GPU: `make gpu-pace`.
+"""What PoC costs the host of a GPU, on the null GPU: `python -m benchmarks.pace`.
 
-Kernels do nothing there, so a time is the host's alone, and is given in CPU seconds.
+Run it in `.venv-cuda`, which `make gpu-rehearsal` installs. Kernels do nothing there,
+so a time is the host's alone, and is given in CPU seconds.
 """
 
 import argparse
@@ -69,8 +70,8 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=12)
     parser.add_argument("--nonces", type=int, default=1024)
     parser.add_argument("--seq-len", type=int, default=256)
-    parser.add_argument("--max-tokens", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--max-tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--poc-only", action="store_true", help="skip chat's starts")
     args = parser.parse_args()
 

@@ -65,7 +65,7 @@ DEFINED = {
     "v1/request.py:Request": "num_nans_in_logits",
     "v1/structured_output/__init__.py:StructuredOutputManager": "_get_backend _get_constraint_bounds _masked_reasoning_ends",
     "v1/structured_output/backend_xgrammar.py:XgrammarBackend": "compiler full_vocab_compiler",
-    "v1/worker/gpu/cudagraph_utils.py:CudaGraphManager": "_capture_descs _capture_mem_samples breakable_cg_runner capture capture_stream cudagraph_mode graphs init_breakable_cg_runner run_pw_graph use_breakable_cg",
+    "v1/worker/gpu/cudagraph_utils.py:CudaGraphManager": "_capture_descs _capture_mem_samples _warmup_for_capture breakable_cg_runner capture capture_stream cudagraph_mode graphs init_breakable_cg_runner run_pw_graph use_breakable_cg",
     "v1/worker/gpu/model_runner.py:GPUModelRunner": "_dummy_run extensible_kv_cache on_target_weights_replaced",
     "v1/worker/gpu/model_states/interface.py:ModelState": "prepare_inputs",
     "v1/worker/gpu_worker.py:Worker": "_kv_cache_reclaimable",

@@ -5,13 +5,14 @@ whichever kind of step each one runs. A graph reads PoC's inputs and reflections
 fixed addresses, so it serves every block hash, key and nonce, in both schemes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from vllm.config import CUDAGraphMode
+from vllm.poc.engine.reflections import mark_as_replay
 from vllm.poc.engine.step import Inputs
 from vllm.v1.worker.gpu.cudagraph_utils import (
     BatchExecutionDescriptor,
@@ -40,8 +41,8 @@ class _Captured(nn.Module):
         return self._call(self.model if through is None else through, given, inputs)
 
 
-class _OnChatsStream(CudaGraphManager):
-    """Graphs reuse the free memory of a pool only if they share its stream."""
+class _AfterChat(CudaGraphManager):
+    """Captures shapes that chat has just run and captured."""
 
     def capture(
         self,
@@ -49,11 +50,32 @@ class _OnChatsStream(CudaGraphManager):
         progress_bar_desc: str = "",
         stream: torch.cuda.Stream | None = None,
     ) -> None:
-        super().capture(create_forward_fn, progress_bar_desc, self.capture_stream)
+        def create(shape: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:
+            self._shape = shape
+            return create_forward_fn(shape)
+
+        self._warm: set[Hashable] = set()
+        # Graphs reuse the free memory of a pool only if they share its stream.
+        super().capture(create, progress_bar_desc, self.capture_stream)
+
+    def _warmup_for_capture(self, forward_fn: Callable[[CUDAGraphMode], None]) -> None:
+        """Chat has run the model's kernels at every shape. What is new is PoC's
+        compiled code, which tunes itself when first run, once for each range of sizes.
+        """
+        config, size = self.compilation_config, self._shape.num_tokens
+        ranges = tuple(size in each for each in config.get_compile_ranges())
+        code = (
+            self._shape.cg_mode,
+            ranges,
+            size in (config.compile_sizes or ()) and size,
+        )
+        if code not in self._warm:
+            self._warm.add(code)
+            super()._warmup_for_capture(forward_fn)
 
 
 # In this order, the `super().capture` of the first base reaches the second.
-class PocGraphs(ModelCudaGraphManager, _OnChatsStream):  # type: ignore[misc]
+class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
     def __init__(
         self,
         runner: "GPUModelRunner",
@@ -113,4 +135,5 @@ class PocGraphs(ModelCudaGraphManager, _OnChatsStream):  # type: ignore[misc]
         """Run the model on what `inputs` holds."""
         if shape.cg_mode == CUDAGraphMode.FULL:
             return self.run_fullgraph(shape)
+        mark_as_replay()
         return self.run_pw_graph(self._model, model_inputs)

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import PPMissingLayer
@@ -20,6 +19,7 @@ from vllm.poc.kernels import Kernels
 from vllm.utils import torch_utils
 
 _CONTEXT_KEY = "poc"
+_REPLAY_KEY = "poc_replay"
 _NUM_CACHED_BLOCKS = 4
 _PREFILL_LAYER_PATHS = ("model.layers", "transformer.h", "layers")
 _OUT_OF_ORDER = (
@@ -177,7 +177,11 @@ class Reflections:
             raise RuntimeError(_OUT_OF_ORDER)
 
 
+def mark_as_replay() -> None:
+    """A replayed graph runs no Python. Its calls were counted as it was captured."""
+    get_forward_context().additional_kwargs[_REPLAY_KEY] = True
+
+
 def ran_all(count: int, expected: int) -> bool:
-    """A replayed graph runs no Python. Its step was counted before it was captured."""
-    mode = get_forward_context().cudagraph_runtime_mode
-    return count == expected or (not count and mode == CUDAGraphMode.PIECEWISE)
+    is_replay = _REPLAY_KEY in get_forward_context().additional_kwargs
+    return count == expected or (is_replay and not count)
