@@ -1,4 +1,4 @@
-"""Print the sizes that the profile gives each model at its real depth, on a null GPU."""
+"""Print the sizes that the profile gives each model at its real depth."""
 
 import json
 import sys

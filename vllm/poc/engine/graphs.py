@@ -19,6 +19,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import (
     CreateForwardFn,
     CudaGraphManager,
     ModelCudaGraphManager,
+    has_compiled_submodule,
 )
 from vllm.v1.worker.gpu.lora_utils import create_lora_capture_hook
 
@@ -43,6 +44,8 @@ class _Captured(nn.Module):
 
 class _AfterChat(CudaGraphManager):
     """Captures shapes that chat has just run and captured."""
+
+    _has_chats_kernels: bool
 
     def capture(
         self,
@@ -69,7 +72,7 @@ class _AfterChat(CudaGraphManager):
             ranges,
             size in (config.compile_sizes or ()) and size,
         )
-        if code not in self._warm:
+        if code not in self._warm or not self._has_chats_kernels:
             self._warm.add(code)
             super()._warmup_for_capture(forward_fn)
 
@@ -88,6 +91,7 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
         assert chat is not None
         # Chat's settings, memory pool, stream and output buffers.
         vars(self).update(vars(chat), graphs={}, breakable_cg_runner=None)
+        self._has_chats_kernels = compiled or not has_compiled_submodule(runner.model)
         if not (compiled or self.use_breakable_cg):  # Nothing could cut it in pieces.
             self.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         self._capture_descs = {
