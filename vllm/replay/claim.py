@@ -6,6 +6,7 @@ passes it.
 """
 
 import re
+from http import HTTPStatus
 from typing import Any, Literal
 
 from vllm.exceptions import VLLMValidationError
@@ -22,9 +23,11 @@ class BadClaim(VLLMValidationError):
     """No honest node could run it."""
 
     blames: str | None = "enforced_tokens"
+    http_status = HTTPStatus.BAD_REQUEST
 
     def __init__(self, message: str) -> None:
         super().__init__(message, parameter=self.blames)
+        self.message = message
 
 
 class CannotRunHere(BadClaim):
