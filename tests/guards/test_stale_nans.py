@@ -29,10 +29,10 @@ def test_chat_that_meets_nan_spoils_neither_chat_nor_nonces(server):
     checks.assert_chats_nan_stays_its_own(server, oracle, 255)
     assert CLEARING in server.log
 
-    # The prefix cache works again afterwards.
-    hits = server.metric("vllm:prefix_cache_hits_total")
+    # The prefix cache offered none of those prompts' blocks, and works again now.
+    assert server.metric("vllm:prefix_cache_hits_total") == 0
     server.greedy(checks.long_prompt(257), 1)
-    assert server.metric("vllm:prefix_cache_hits_total") == hits + 256
+    assert server.metric("vllm:prefix_cache_hits_total") == 256
 
 
 def test_an_eager_server_compiles_nothing(server):

@@ -2,8 +2,8 @@
 
 Attention kernels read whole tiles and give masked positions the weight zero, but zero
 times NaN is NaN. So NaN travels in two ways. It stays in the unwritten end of a block
-that the next request is given. And it spreads backwards through its own prompt, into
-blocks that the prefix cache then offers to prompts that share only their beginning.
+that the next request is given. And where a tile spans several blocks, it spreads back
+through its own prompt, into blocks that the prefix cache then offers to other prompts.
 
 Workers look at one number for each request. Nothing is cleared until that is NaN.
 """
