@@ -6,6 +6,7 @@ is a "vote", and one without, such as a self-test's deliberate forgery, is a "ch
 
 import asyncio
 import logging
+import math
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any
 
@@ -110,7 +111,7 @@ class Votes:
             name = "margin"
             gaps = [row["mismatch_margin_max"] for row in result["per_nonce"]]
         else:
-            name, gaps = "distance", [d for d in job.distances if np.isfinite(d)]
+            name, gaps = "distance", [d for d in job.distances if math.isfinite(d)]
         histogram = self._gaps[name].labels(kind)
         for gap in gaps:
             histogram.observe(gap)
