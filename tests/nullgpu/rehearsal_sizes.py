@@ -15,5 +15,7 @@ def test_each_model_gets_large_steps_and_a_graph_for_every_batch():
     done = subprocess.run(command, env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     chosen = json.loads(done.stdout.splitlines()[-1])
-    # PoC's step, chat's step, and the largest decode graph.
-    assert list(chosen.values()) == [[32_768, 8192, 1024]] * 3
+    # PoC's step, chat's step, and the largest decode graph. DeepSeek's cache needs room
+    # for each token in flight, which four H100s lack at 32,768.
+    steps = (32_768, 16_384, 32_768)
+    assert list(chosen.values()) == [[step, 8192, 1024] for step in steps]

@@ -11,12 +11,14 @@ from vllm.usage.usage_lib import UsageContext
 
 GIB = 1 << 30
 MINIMAX_BYTES = 230e9
+ONE_STAGE = SimpleNamespace(pipeline_parallel_size=1)
 
 
 def minimax(num_ranks):
     return SimpleNamespace(
         max_model_len=180_000,
         use_mla=False,
+        hf_text_config=SimpleNamespace(),
         get_num_experts_per_tok=lambda: 8,
         get_hidden_size=lambda: 3072,
         get_num_layers_by_block_type=lambda *_: 62,
@@ -39,7 +41,17 @@ def test_a_step_leaves_room_for_one_context(
 ):
     free = card_gib * GIB * share - MINIMAX_BYTES / num_ranks
     model = minimax(num_ranks)
-    assert sizes.step_tokens_that_fit(model, None, cache_dtype, free) == num_tokens
+    assert sizes.step_tokens_that_fit(model, ONE_STAGE, cache_dtype, free) == num_tokens
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "num_tokens"), [(45, 32_768), (30, 16_384), (14, 0)]
+)
+def test_deepseeks_compressor_states_grow_with_the_step(free_gib, num_tokens):
+    model = minimax(4)
+    model.hf_text_config.compress_ratios = [0, 0] + [4, 128] * 20 + [4]
+    fitting = sizes.step_tokens_that_fit(model, ONE_STAGE, "fp8", free_gib * GIB)
+    assert fitting == num_tokens
 
 
 @pytest.fixture
@@ -73,5 +85,6 @@ def test_what_the_host_gives_stands(fitted, monkeypatch):
     given = {"max_num_batched_tokens": 256, "max_cudagraph_capture_size": 8}
     assert fitted(**given) == (256, 256, None)
     assert fitted(gpu_memory_utilization=0.3)[:2] == (512, 2048)
+    assert fitted(kv_cache_memory_bytes=GIB)[:2] == (512, 2048)
     monkeypatch.delenv("VLLM_POC_PROFILE")
     assert fitted() == (512, 2048, None)

@@ -22,6 +22,9 @@ STEP_TOKENS = (32_768, 16_384)
 _RESERVED_BYTES = 3 * GiB_bytes
 # The lower of upstream's two defaults for --gpu-memory-utilization.
 _DEFAULT_SHARE = 0.92
+# What a layer of DeepSeek-V4 keeps for each token in flight, by its compression ratio,
+# and what the padding of its blocks adds.
+_COMPRESSOR_BYTES, _BLOCK_PADDING = {4: 10_240, 128: 4096}, 1.3
 _GRAPH_SIZES = (
     "cudagraph_capture_sizes",
     "max_cudagraph_capture_size",
@@ -53,6 +56,11 @@ def step_tokens_that_fit(
     # A token's state for each of its experts, in and out, and 16 more for the rest.
     num_states = 2 * model.get_num_experts_per_tok() + 16
     step_bytes_per_token = 2 * model.get_hidden_size() * num_states
+    # Upstream reserves those states for every step in flight: one more than the stages.
+    ratios = getattr(model.hf_text_config, "compress_ratios", None) or ()
+    stages = parallel.pipeline_parallel_size
+    states = sum(_COMPRESSOR_BYTES.get(ratio, 0) for ratio in ratios) / stages
+    step_bytes_per_token += round(states * _BLOCK_PADDING) * (stages + 1)
     cache_bytes = (
         model.max_model_len
         * model.get_num_layers_by_block_type(parallel, "attention")
@@ -91,10 +99,12 @@ def fit(
     if args.max_num_batched_tokens or args.max_num_scheduled_tokens:
         return
     num_tokens = args.poc_config.step_tokens
-    if not num_tokens and (weights := weight_bytes(model)):
+    # A KV cache of a given size was measured with upstream's steps.
+    may_choose = not num_tokens and not args.kv_cache_memory_bytes
+    if may_choose and (weights := weight_bytes(model)):
         share = args.gpu_memory_utilization or _DEFAULT_SHARE
         free = share * current_platform.get_device_total_memory()
-        free -= weights / parallel.world_size + (args.kv_cache_memory_bytes or 0)
+        free -= weights / parallel.world_size
         num_tokens = step_tokens_that_fit(model, parallel, args.kv_cache_dtype, free)
     num_tokens = min(num_tokens, stock.max_num_seqs * model.max_model_len)
     if num_tokens <= stock.max_num_batched_tokens:
