@@ -29,9 +29,10 @@ class Case:
         return "--enforce-eager" not in self.flags
 
 
-# FlashInfer's attention takes too long to compile, and FlashAttention 3 comes built.
+# FlashInfer's attention takes minutes to compile, and FlashAttention 3 comes built.
 _FLASH = "--attention-backend=FLASH_ATTN"
 CASES = {
+    "minimax-flashinfer": Case(MINIMAX, "--moe-backend=triton", logs="compiled layers"),
     # Without an extensible cache, vLLM captures twice: first to measure the memory.
     "minimax-tp1": Case(
         MINIMAX,
@@ -40,6 +41,10 @@ CASES = {
     ),
     "minimax-tp2": Case(
         MINIMAX, f"{_FLASH} --moe-backend=triton -tp=2", 2, logs="compiled layers"
+    ),
+    # A single nonce leaves one rank idle.
+    "minimax-dp2": Case(
+        MINIMAX, f"{_FLASH} --moe-backend=triton -dp=2", 2, logs="compiled layers"
     ),
     "minimax-pp2": Case(
         MINIMAX, f"{_FLASH} --moe-backend=deep_gemm --enforce-eager -pp=2", 2
