@@ -22,7 +22,7 @@ class Case:
     model: Model
     flags: str = ""
     num_devices: int = 1
-    logs: str = "eager layers"
+    logs: tuple[str, ...] = ("compiled layers", "in both schemes")
 
     @property
     def has_graphs(self):
@@ -31,26 +31,30 @@ class Case:
 
 # FlashInfer's attention takes minutes to compile, and FlashAttention 3 comes built.
 _FLASH = "--attention-backend=FLASH_ATTN"
+_UNCOMPILED = ("eager layers", "in both schemes")
 CASES = {
-    "minimax-flashinfer": Case(MINIMAX, "--moe-backend=triton", logs="compiled layers"),
+    "minimax-flashinfer": Case(MINIMAX, "--moe-backend=triton"),
     # Without an extensible cache, vLLM captures twice: first to measure the memory.
     "minimax-tp1": Case(
-        MINIMAX,
-        f"{_FLASH} --moe-backend=triton --no-enable-extensible-kv-cache",
-        logs="compiled layers",
+        MINIMAX, f"{_FLASH} --moe-backend=triton --no-enable-extensible-kv-cache"
     ),
-    "minimax-tp2": Case(
-        MINIMAX, f"{_FLASH} --moe-backend=triton -tp=2", 2, logs="compiled layers"
-    ),
+    "minimax-tp2": Case(MINIMAX, f"{_FLASH} --moe-backend=triton -tp=2", 2),
     # A single nonce leaves one rank idle.
-    "minimax-dp2": Case(
-        MINIMAX, f"{_FLASH} --moe-backend=triton -dp=2", 2, logs="compiled layers"
-    ),
+    "minimax-dp2": Case(MINIMAX, f"{_FLASH} --moe-backend=triton -dp=2", 2),
     "minimax-pp2": Case(
-        MINIMAX, f"{_FLASH} --moe-backend=deep_gemm --enforce-eager -pp=2", 2
+        MINIMAX,
+        f"{_FLASH} --moe-backend=deep_gemm --enforce-eager -pp=2",
+        2,
+        _UNCOMPILED,
     ),
-    "deepseek": Case(DEEPSEEK),
-    "glm": Case(GLM, logs="kda_prefill_backend=triton and sparse_mla_force_mqa=True"),
+    "deepseek": Case(DEEPSEEK, logs=_UNCOMPILED),
+    "glm": Case(
+        GLM,
+        logs=(
+            "kda_prefill_backend=triton and sparse_mla_force_mqa=True",
+            "in the decode scheme only",
+        ),
+    ),
 }
 
 
@@ -72,7 +76,8 @@ def num_steps(server, graph):
 
 def test_start(server, case):
     assert "PoC runs on GPUModelRunner with Triton kernels" in server.log
-    assert case.logs in server.log
+    for text in case.logs:
+        assert text in server.log
     assert bool(server.card.counts().captures) == case.has_graphs
 
 

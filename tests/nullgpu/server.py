@@ -50,19 +50,20 @@ _CACHES = (
 )
 
 
-def _compiler_env(card):
+def _kernel_env(card):
     packages = Path(sysconfig.get_path("platlib"))
     cute = packages / "nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so"
     return {
+        "VLLM_TARGET_DEVICE": "cuda",
         "CUDA_HOME": str(packages / "nvidia/cu13"),
         "CUTE_DSL_LIBS": f"{card.env['LD_PRELOAD']}{os.pathsep}{cute}",
         # Kernels that never run need no machine code.
         "NVCC_APPEND_FLAGS": "--fdevice-syntax-only",
         "VLLM_DEEP_GEMM_WARMUP": "skip",
         "VLLM_TRITON_FORCE_FIRST_CONFIG": "1",
-        # DeepGEMM then takes the products of under 32 rows too.
-        "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
+        # These take minutes to compile. vLLM's sampler and DeepGEMM take their places.
         "VLLM_USE_FLASHINFER_SAMPLER": "0",
+        "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         "MAX_JOBS": "2",
         **{name: str(cache_dir() / "nullgpu" / name.lower()) for name in _CACHES},
@@ -78,7 +79,7 @@ class NullServer(Server):
         self.card = Card(num_devices)
         command = ["python", "-m", "vllm.poc.mlnode", f"--model={model.save()}"]
         command += [f"--served-model-name={model.name}", *model.flags, *_QUICK]
-        ours = IMAGE_ENV | _OFFLINE | self.card.env | _compiler_env(self.card)
+        ours = IMAGE_ENV | _OFFLINE | self.card.env | _kernel_env(self.card)
         super().__init__(model.name, *args, env=ours | (env or {}), command=command)
 
     def post(self, path, body=None, **options):
