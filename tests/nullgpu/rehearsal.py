@@ -29,11 +29,10 @@ class Case:
         return "--enforce-eager" not in self.flags
 
 
-# FlashInfer's attention takes minutes to compile, and FlashAttention 3 comes built.
+# FlashInfer's attention takes too long to compile, and FlashAttention 3 comes built.
 _FLASH = "--attention-backend=FLASH_ATTN"
 _UNCOMPILED = ("eager layers", "in both schemes")
 CASES = {
-    "minimax-flashinfer": Case(MINIMAX, "--moe-backend=triton"),
     # Without an extensible cache, vLLM captures twice: first to measure the memory.
     "minimax-tp1": Case(
         MINIMAX, f"{_FLASH} --moe-backend=triton --no-enable-extensible-kv-cache"
