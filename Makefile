@@ -35,7 +35,8 @@ test-full: install stock
 # The null GPU is an H100, so it has no use for the SM120 kernels.
 gpu-rehearsal:
 	@VLLM_TARGET_DEVICE=cuda CUDACXX=none $(PYTHON) -m tools.install .venv-cuda
-	.venv-cuda/bin/pytest --verbose tests/nullgpu/rehearsal.py -k "$(CASES)"
+	VLLM_TARGET_DEVICE=cuda .venv-cuda/bin/pytest --verbose -k "$(CASES)" \
+		tests/nullgpu/rehearsal.py tests/nullgpu/rehearsal_sizes.py
 
 lint: install
 	$(BIN)/ruff check .
