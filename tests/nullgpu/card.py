@@ -16,6 +16,14 @@ from tools.common import cache_dir, fingerprint, once, run
 
 _SOURCES = Path(__file__).parent / "csrc"
 _LIBRARY = "libcuda.so.1"
+_OFFLINE = {
+    "HF_HUB_OFFLINE": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    # As in the image. Without it, vLLM asks whether it can reach NVIDIA's server.
+    "VLLM_HAS_FLASHINFER_CUBIN": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+}
 # The CuTe DSL links a runtime of its own, and calls it by names with an underscore.
 _CUTE_CALLS = {
     "_cudaLaunchKernelEx": "cudaLaunchKernelExC",
@@ -101,7 +109,7 @@ class Card(Report):
         (self.folder / "counts").write_bytes(bytes(_COUNTS.size))
         (self.folder / "kernels").touch()
         path = library()
-        self.env = {
+        self.env = _OFFLINE | {
             "NULLGPU_REPORT": str(self.folder),
             "NULLGPU_DEVICES": str(num_devices),
             "LD_PRELOAD": str(path),

@@ -16,14 +16,6 @@ IMAGE_ENV = {
     "VLLM_RUNNER_TIMEOUT": "3600",
     "VLLM_USE_V2_MODEL_RUNNER": "0",
 }
-_OFFLINE = {
-    "HF_HUB_OFFLINE": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-    # As in the image. Without it, vLLM asks whether it can reach NVIDIA's server.
-    "VLLM_HAS_FLASHINFER_CUBIN": "1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-}
 # Warm-ups compile kernels for shapes that may never come. Without them, each kernel is
 # compiled when a step first needs it. Later flags win.
 _QUICK = [
@@ -79,7 +71,7 @@ class NullServer(Server):
         self.card = Card(num_devices)
         command = ["python", "-m", "vllm.poc.mlnode", f"--model={model.save()}"]
         command += [f"--served-model-name={model.name}", *model.flags, *_QUICK]
-        ours = IMAGE_ENV | _OFFLINE | self.card.env | _kernel_env(self.card)
+        ours = IMAGE_ENV | self.card.env | _kernel_env(self.card)
         super().__init__(model.name, *args, env=ours | (env or {}), command=command)
 
     def post(self, path, body=None, **options):
