@@ -47,6 +47,7 @@ def steps(args: argparse.Namespace, running: NullServer) -> None:
     count, length = args.nonces, args.max_tokens
     prompts = [[3 + index % 200] * args.seq_len for index in range(count)]
     shape = {"decode": True, "seq_len": args.seq_len, "max_tokens": length}
+    shape["batch_size"] = 0
     cases = {
         "mining": lambda: running.generate(range(count), **shape),
         "plain": lambda: running.ok(

@@ -8,6 +8,7 @@ from vllm import envs
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
+from vllm.transformers_utils.deepseek_v4_utils import get_compress_ratios
 from vllm.utils.mem_constants import GiB_bytes
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ def step_tokens_that_fit(
     num_states = 2 * model.get_num_experts_per_tok() + 16
     step_bytes_per_token = 2 * model.get_hidden_size() * num_states
     # Upstream reserves those states for every step in flight: one more than the stages.
-    ratios = getattr(model.hf_text_config, "compress_ratios", None) or ()
+    ratios = get_compress_ratios(model.hf_text_config)
     stages = parallel.pipeline_parallel_size
     states = sum(_COMPRESSOR_BYTES.get(ratio, 0) for ratio in ratios) / stages
     step_bytes_per_token += round(states * _BLOCK_PADDING) * (stages + 1)
