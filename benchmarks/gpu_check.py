@@ -22,6 +22,7 @@ from benchmarks.kernels import KernelBenchmark  # noqa: E402
 from vllm.perturb import kernels as perturb  # noqa: E402
 from vllm.perturb.kernels import blocks  # noqa: E402
 from vllm.perturb.kernels import twins as perturb_twins  # noqa: E402
+from vllm.poc.chain import load_codebook  # noqa: E402
 from vllm.poc.gpu_random import direction, mix, pick  # noqa: E402
 from vllm.poc.kernels import Kernels, twins  # noqa: E402
 from vllm.poc.spans import input_spans  # noqa: E402
@@ -58,6 +59,34 @@ def check_decode_inputs(kernels: Kernels, device: torch.device, count: int) -> C
     kernels.fill_rows(ours, rows.to(device), seeds.to(device))
     error = float((ours.cpu() - twin).abs().max())
     yield f"{count} decode inputs: largest error {error:.1e}", error <= 2e-6
+
+
+def _run_step(kernels: Kernels, device: torch.device, count: int) -> list[torch.Tensor]:
+    """Each of a step's kernels at MiniMax's sizes, on fixed inputs."""
+    rng = torch.Generator().manual_seed(count)
+    slots = torch.arange(count)
+    steps, points = torch.randint(16, (2, count), generator=rng)
+    seeds = torch.randint(2**32, (count, 66), generator=rng).to(device)
+    hidden = torch.randn(count, 3072, generator=rng).bfloat16().to(device)
+    fed = torch.stack([slots, steps, steps], 1).int().to(device)
+    scored = torch.stack([slots, slots, steps, points.flip(0)], 1).int().to(device)
+    points = points.int().to(device)
+    embeddings, ids = torch.zeros(count, 3072, device=device), torch.zeros_like(points)
+    routes, margins = torch.zeros_like(seeds[:, :62]), embeddings[:, :16].clone()
+    kernels.feed(embeddings, ids, routes, fed, points, seeds, 200_064)
+    logits = kernels.route(hidden[:, :256], routes[:, 1], 256, 8)
+    vectors = kernels.project(hidden, seeds[:, :12])
+    kernels.score(margins, hidden, scored, points, seeds, load_codebook().to(device))
+    return [x.cpu() for x in (embeddings, ids, routes, logits, vectors, margins)]
+
+
+def check_step(kernels: Kernels, device: torch.device, count: int) -> Checks:
+    names = "embeddings", "token ids", "routes", "logits", "vectors", "margins"
+    ours = _run_step(kernels, device, count)
+    expected = _run_step(Kernels(twins, "twins"), torch.device("cpu"), count)
+    for name, mine, twin in zip(names, ours, expected, strict=True):
+        error = float((mine.double() - twin.double()).abs().max())
+        yield f"a step's {name}, {count} rows: largest error {error:.1e}", error <= 1e-5
 
 
 def check_weight_noise(device: torch.device, rows: int) -> Checks:
@@ -117,6 +146,7 @@ def main() -> None:
         *check_inputs(kernels, device, 1024 * 4096 // shrink + 1),
         *check_reflection(kernels, device, 512 // shrink),
         *check_decode_inputs(kernels, device, 512 // shrink),
+        *check_step(kernels, device, 512 // shrink),
         *check_weight_noise(device, 512 // shrink),
     ]
     if interpreted:

@@ -8,7 +8,6 @@ import torch
 from benchmarks import baseline
 from benchmarks.timing import interleave, ratios, report
 from vllm.poc.kernels import Kernels
-from vllm.poc.projection import project
 from vllm.poc.spans import Span
 
 ROUNDS = 15
@@ -85,7 +84,7 @@ class KernelBenchmark:
 
         def ours() -> None:
             table = torch.tensor(seeds, device=self.device)
-            project(hidden, table[:, 0], table[:, 1:])
+            self.kernels.project(hidden, table)
 
         def theirs() -> None:
             for state, row in zip(hidden, seeds, strict=True):
