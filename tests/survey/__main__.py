@@ -5,16 +5,20 @@ that it would get wrong.
 """
 
 import logging
+import os
 import sys
 import warnings
 from collections import Counter
 from dataclasses import astuple
 
-from tests.survey.trial import examine, workshop
-from vllm.model_executor.models import registry
-
 
 def main(architectures):
+    # Both are read at import. Some default configurations name a model on the hub, and
+    # the CPU flavour would hide Triton from the models that import it.
+    os.environ.update(HF_HUB_OFFLINE="1", TRITON_INTERPRET="1")
+    from tests.survey.trial import examine, workshop
+    from vllm.model_executor.models import registry
+
     logging.disable(logging.CRITICAL)
     warnings.simplefilter("ignore")
     every = registry._TEXT_GENERATION_MODELS | registry._MULTIMODAL_MODELS
