@@ -55,3 +55,20 @@ def test_nonces_that_meet_nan_spoil_no_later_ones(tiny_model, tmp_path):
         finite = [a["nonce"] for a in expected if isfinite(vector(a)).all()]
         assert 0 < len(finite) < 12
         assert [a["nonce"] for a in server.generate(range(12), **short)] == finite
+
+
+@pytest.mark.slow
+def test_a_perturbation_that_overflowed_spoils_nothing_once_undone(tiny_model):
+    flags = ["--enable-poc", "--enable-perturb", "--dtype=float16"]
+    flags += ["--num-gpu-blocks-override=33"]
+    with Server(tiny_model("qwen3"), *BLOCKS, *flags, env=ONE_PROCESS) as server:
+
+        def results():
+            return server.greedy(checks.PROMPT, 4), server.generate([0], seq_len=2)
+
+        fresh = results()
+        server.ok("/perturb", {"seed": 1, "sigma": 1000})
+        server.greedy(checks.long_prompt(1020), 1)  # It takes every block.
+        assert CLEARING in server.log
+        server.ok("/reset")
+        assert results() == fresh

@@ -28,6 +28,11 @@ class Case:
     def has_graphs(self):
         return "--enforce-eager" not in self.flags
 
+    @property
+    def has_pieces(self):
+        """Only the compiler can cut MiniMax into piecewise graphs."""
+        return self.has_graphs and "--no-poc-compile" not in self.flags
+
 
 # FlashInfer's attention takes too long to compile, and FlashAttention 3 comes built.
 _FLASH = "--attention-backend=FLASH_ATTN"
@@ -45,6 +50,9 @@ CASES = {
         f"{_FLASH} --moe-backend=deep_gemm --enforce-eager -pp=2",
         2,
         _UNCOMPILED,
+    ),
+    "minimax-uncompiled": Case(
+        MINIMAX, f"{_FLASH} --moe-backend=triton --no-poc-compile -pp=2", 2, _UNCOMPILED
     ),
     "deepseek": Case(DEEPSEEK, logs=_UNCOMPILED),
     "glm": Case(
@@ -85,12 +93,12 @@ def test_prefill_scheme(server, case):
     assert [artifact["nonce"] for artifact in artifacts] == NONCES
 
     # One nonce fits a graph, and a new block needs no new one.
-    graph = "piecewise" if case.has_graphs else "none"
+    graph = "piecewise" if case.has_pieces else "none"
     steps_before, before = num_steps(server, graph), server.card.counts()
     server.generate([0], block_hash="another", **PREFILL)
     done = server.card.counts() - before
     assert num_steps(server, graph) == steps_before + 1
-    assert (bool(done.replays), done.captures) == (case.has_graphs, 0)
+    assert (bool(done.replays), done.captures) == (case.has_pieces, 0)
 
 
 def test_decode_scheme(server, case):

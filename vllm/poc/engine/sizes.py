@@ -4,7 +4,7 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm import envs
+from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
@@ -82,7 +82,7 @@ def fit(
 ) -> None:
     """Call before upstream fills in its own defaults."""
     assert args.poc_config is not None
-    if envs.VLLM_POC_PROFILE != "gonka" or not current_platform.is_cuda_alike():
+    if not under_profile() or not current_platform.is_cuda_alike():
         return
     stock = copy(args)
     stock._set_default_max_num_seqs_and_batched_tokens_args(usage, model, parallel)

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from vllm import envs
 from vllm.config.poc import PocConfig
+from vllm.fork.registry import under_profile
 from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.decoding import Decoding
 from vllm.poc.service.errors import ComputeError
@@ -68,7 +68,7 @@ class NonceManager:
 
     def _num_in_flight(self, batch_size: int | None, challenge: Challenge) -> int:
         config = self._engine.vllm_config
-        if envs.VLLM_POC_PROFILE == "gonka":
+        if under_profile():
             batch_size = 0  # The network's hint would fill one step and no more.
         elif batch_size is None:
             batch_size = self._config.batch_size
