@@ -59,7 +59,7 @@ MODELS = {
 def save(name, path):
     """All but the weights. Returns the server's flags."""
     flags, special, markers, template = MODELS[name]
-    tokenizer = tiny_models._tokenizer()
+    tokenizer = tiny_models.tokenizer()
     eos, *others = special.split()
     tokenizer.add_special_tokens({"eos_token": eos, "extra_special_tokens": others})
     tokenizer.add_tokens(["<think>", "</think>", *markers.split()])
