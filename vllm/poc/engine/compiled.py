@@ -1,7 +1,8 @@
 """A compiled form of the decoder for PoC steps, apart from chat's.
 
-Chat's graph drops its guards, so it is frozen without hooks and without input
-embeddings. PoC compiles the same module again, under a tag of its own.
+Upstream traces chat's graph once and drops torch.compile's guards, so that graph would
+ignore PoC's hooks and input embeddings. PoC therefore compiles the same module again,
+under a tag of its own.
 """
 
 import inspect
@@ -27,12 +28,14 @@ def _twin(decoder: Any) -> nn.Module:
             return self.decoder.forward(*args, **kwargs)
 
         def aot_compile(self, *args: Any, **kwargs: Any) -> Any:
-            # The form that is cached on disk. Torch needs the true signature for it.
+            # This makes the form that is cached on disk. Torch needs the true signature
+            # of `forward` for it, so the borrowed one is removed.
             del vars(PocDecoder.forward)["__signature__"]
             wrapper: Any = TorchCompileWithNoGuardsWrapper
             return wrapper.aot_compile(self, *args, **kwargs)
 
-    # Upstream finds the dynamic dimensions by the arguments' names.
+    # Upstream finds the dynamic dimensions by the arguments' names, so the wrapper
+    # borrows the decoder's signature.
     vars(PocDecoder.forward)["__signature__"] = inspect.signature(type(decoder).forward)
     decorate = support_torch_compile(
         dynamic_arg_dims=decoder._dynamic_arg_dims,
@@ -43,7 +46,7 @@ def _twin(decoder: Any) -> nn.Module:
 
 
 def compile_for_poc(model: nn.Module, layers: Collection[nn.Module]) -> bool:
-    """Give the module that chat compiles its twin. False if chat compiles none."""
+    """Give the decoder a compiled `poc_forward`. False if chat's is not compiled."""
     for decoder in model.modules():
         compiles = not vars(decoder).get("do_not_compile", True)
         if compiles and set(layers) <= set(decoder.modules()):
@@ -55,7 +58,7 @@ def compile_for_poc(model: nn.Module, layers: Collection[nn.Module]) -> bool:
     def poc_forward(*args: Any, **kwargs: Any) -> Any:
         if not is_poc_step():
             return decoder.forward(*args, **kwargs)
-        # The worker set this to keep the step off chat's graph, not off ours.
+        # The worker set `skip_compiled` to avoid chat's graph, but ours should run.
         context = get_forward_context()
         context.skip_compiled = False
         try:

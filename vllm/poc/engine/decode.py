@@ -1,7 +1,7 @@
-"""A step of the decode scheme in plain torch, made from the nonces themselves.
+"""A step of the decode scheme in plain torch. Only the tests use it.
 
-The engine runs `step.Step`, which works from tables and fused kernels. This form is the
-reference that the tests hold it to.
+The engine runs `step.Step`, which works from tables and fused kernels. The tests
+compare it with this simpler form, which works from the nonces' parameters directly.
 """
 
 from collections.abc import Callable, Sequence
@@ -48,7 +48,7 @@ class DecodeStep:
         starts = batch.query_start_loc_np[: len(nonces)]
         self._owners = owners = np.repeat(np.arange(len(nonces)), counts)
         shifts = batch.num_computed_tokens_np - starts - seq_len + 1
-        # Negative before the prompt's last position, which is step 0.
+        # An offset is negative before the prompt's last position, which is step 0.
         offsets = np.arange(len(owners)) + shifts[owners]
         self._steps = offsets.clip(0, self._max_tokens[owners])
         self._last_rows = starts + counts - 1
@@ -76,7 +76,7 @@ class DecodeStep:
             ids[rows] = (mix(torch.zeros_like(seeds), seeds) % vocab_size).to(ids.dtype)
 
     def route_hashes(self, stage: int) -> torch.Tensor:
-        """`[tokens, gates]` for the gates of this pipeline stage."""
+        """The routing hashes, `[tokens, gates]`, of this pipeline stage's gates."""
         raw = b"".join(each.route_seeds[stage] for each in self._chains)
         seeds = np.frombuffer(raw, np.uint32).reshape(len(self._chains), -1)
         rows = np.zeros((2, self._batch.num_tokens_after_padding), np.int64)

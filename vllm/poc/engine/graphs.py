@@ -31,7 +31,7 @@ Call = Callable[[Callable[..., Any], dict[str, Any], Inputs], Any]
 
 
 class _Captured(nn.Module):
-    """What upstream's capture takes for the model."""
+    """Stands in for the model in upstream's capture, and calls it as PoC does."""
 
     def __init__(self, model: nn.Module, call: Call, inputs: Inputs) -> None:
         super().__init__()
@@ -62,8 +62,11 @@ class _AfterChat(CudaGraphManager):
         super().capture(create, progress_bar_desc, self.capture_stream)
 
     def _warmup_for_capture(self, forward_fn: Callable[[CUDAGraphMode], None]) -> None:
-        """Chat has run the model's kernels at every shape. What is new is PoC's
-        compiled code, which tunes itself when first run, once for each range of sizes.
+        """Skip the warm-up runs that chat has made unnecessary.
+
+        Chat has already run the model's kernels at every shape. Only PoC's compiled
+        code is new. It autotunes when first run, so it needs one warm-up for each range
+        of sizes.
         """
         config, size = self.compilation_config, self._shape.num_tokens
         ranges = tuple(size in each for each in config.get_compile_ranges())
@@ -77,7 +80,8 @@ class _AfterChat(CudaGraphManager):
             super()._warmup_for_capture(forward_fn)
 
 
-# In this order, the `super().capture` of the first base reaches the second.
+# With the bases in this order, the `super().capture` in `ModelCudaGraphManager` calls
+# `_AfterChat.capture`.
 class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
     def __init__(
         self,
@@ -86,16 +90,17 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
         make_inputs: Callable[[int], Inputs],
         compiled: bool,
     ) -> None:
-        """Capture them, after chat's."""
+        """Capture PoC's graphs. Chat's must have been captured already."""
         chat = runner.cudagraph_manager
         assert chat is not None
-        # Chat's settings, memory pool, stream and output buffers.
+        # Share chat's settings, memory pool, stream and output buffers.
         vars(self).update(vars(chat), graphs={}, breakable_cg_runner=None)
         self._has_chats_kernels = compiled or not has_compiled_submodule(runner.model)
-        if not (compiled or self.use_breakable_cg):  # Nothing could cut it in pieces.
+        # Piecewise graphs need a compiled model or upstream's breakable graphs.
+        if not (compiled or self.use_breakable_cg):
             self.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         self._capture_descs = {
-            # Nonces have no drafts, so they decode one token at a time.
+            # Nonces never use speculative decoding, so they decode one token a step.
             mode: [desc for desc in descs if desc.uniform_token_count in (None, 1)]
             for mode, descs in chat._capture_descs.items()
             if mode == CUDAGraphMode.FULL or self.cudagraph_mode.has_mode(mode)
@@ -121,8 +126,9 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
             progress_bar_desc="Capturing PoC's CUDA graphs",
         )
         if chat._capture_mem_samples is not None:
-            # This was the trial that sizes the KV cache. It captures a few full graphs
-            # and scales their memory by the length of this list, then drops `chat`.
+            # Upstream is measuring graph memory to size the KV cache. It captures a few
+            # full graphs and scales their memory by the length of this list, so PoC's
+            # shapes are added to it. `chat` is discarded afterwards.
             full = CUDAGraphMode.FULL
             chat._capture_descs.get(full, []).extend(self._capture_descs.get(full, []))
 
@@ -130,13 +136,14 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
         return shape in self._shapes
 
     def run_pw_graph(self, model: nn.Module, model_inputs: dict[str, Any]) -> Any:
-        # PoC's hooks surround a replay too, for the operators that run between graphs.
+        # PoC's hooks are set for a graph's replay too, because some operators run in
+        # Python between its pieces.
         return model(self.breakable_cg_runner, **model_inputs)
 
     def replay(
         self, shape: BatchExecutionDescriptor, model_inputs: dict[str, Any]
     ) -> Any:
-        """Run the model on what `inputs` holds."""
+        """Replay the CUDA graph for `shape`, on what `self.inputs` holds."""
         if shape.cg_mode == CUDAGraphMode.FULL:
             return self.run_fullgraph(shape)
         mark_as_replay()

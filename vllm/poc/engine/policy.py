@@ -1,14 +1,16 @@
-"""Whose step is next, chat's or PoC's. No engine is needed to ask."""
+"""Decides whether chat or PoC gets the next step. It needs no engine to run."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Demand:
+    """Which of the two sides has work to run."""
+
     chat: bool
     poc: bool
     chat_in_flight: bool = False
-    """A chat step is running. Between its tokens chat may only look idle."""
+    """A chat step is still running, so chat may have nothing to schedule just yet."""
 
     @property
     def contested(self) -> bool:
@@ -16,13 +18,14 @@ class Demand:
 
 
 class StepPolicy:
-    """Chat goes first, except that PoC is owed `share` of the time that both want."""
+    """Chat goes first, but PoC is owed `share` of the time in which both have work."""
 
     def __init__(self, share: float) -> None:
         self.share = share
         self._owed_seconds = 0.0
         self._poc_stalled = False
-        # Set when the last step went unused: the other side gets the next one.
+        # If the side that got the last step could schedule nothing, the other side gets
+        # the next. This is None otherwise.
         self._lend_to_poc: bool | None = None
 
     def poc_goes(self, demand: Demand) -> bool:
@@ -34,7 +37,7 @@ class StepPolicy:
 
     @property
     def poc_is_starved(self) -> bool:
-        """PoC is owed time but found no room, so chat must stop taking more."""
+        """PoC is owed time but lacks a slot or KV blocks, so no new chat may enter."""
         return self._poc_stalled and self._owed_seconds > 0
 
     def launched(self, demand: Demand, poc: bool, empty: bool) -> None:
@@ -44,7 +47,7 @@ class StepPolicy:
             self._poc_stalled = stalled
 
     def charge(self, poc: bool, seconds: float) -> None:
-        """Account for a finished step that the other side wanted too."""
+        """Account for a finished step that ran while both sides had work."""
         if self.share:
             self._owed_seconds += (self.share - poc) * seconds
 

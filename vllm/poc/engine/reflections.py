@@ -1,4 +1,9 @@
-"""Find a model's decoder layers, and reflect their outputs during a PoC step."""
+"""Find a model's decoder layers, and reflect their outputs during a PoC step.
+
+The protocol maps each layer's output `x` to `x - 2(x·v)v`, where `v` is a unit vector
+seeded by the block hash and the layer's index. In this file a "block" is one of the
+blockchain's, and a "replay" is that of a CUDA graph.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -31,9 +36,9 @@ _OUT_OF_ORDER = (
 def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
     """This rank's decoder layers, by their index in the whole model.
 
-    They are the one list of that length that owns KV cache or recurrent state, which
-    sets them apart from a vision tower or a list of experts. A model may keep several
-    lists of the same layers, which count as one, or lists within them, which do not.
+    They are the one `ModuleList` of `num_layers` modules that owns KV cache or
+    recurrent state, which sets them apart from a vision tower or a list of experts.
+    Several lists of the same layers count as one, and lists nested in them are ignored.
     """
     names: dict[tuple[nn.Module, ...], str] = {}
     for name, module in model.named_modules():
@@ -61,9 +66,11 @@ def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
 
 
 def reflects_in_prefill(model: nn.Module) -> bool:
-    """The prefill scheme reflects only layers at the paths that the network looks in.
+    """Whether the prefill scheme reflects this model's layers at all.
 
-    That leaves out multimodal wrappers. The decode scheme reflects every model.
+    The network's engine looks for layers only at a few attribute paths, and ours must
+    match it. That leaves out multimodal wrappers. The decode scheme reflects every
+    model.
     """
     for path in _PREFILL_LAYER_PATHS:
         with suppress(AttributeError):
@@ -87,15 +94,17 @@ def _reflect(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
     step: _Step = get_forward_context().additional_kwargs[_CONTEXT_KEY]
     # Some models keep their residual in float32.
     tables = [step.vectors.get(x.dtype, step.vectors[torch.float32]) for x in outputs]
-    row = step.num_reflected % len(tables[0])  # One too many fails as the step ends.
+    # A surplus call wraps around here, and `Reflections.applied` then raises.
+    row = step.num_reflected % len(tables[0])
     step.num_reflected += 1
     return [
         step.kernels.reflect(x, v[row]) for x, v in zip(outputs, tables, strict=True)
     ]
 
 
-# Opaque to the compiler, which would drop the protocol's roundings. It counts the
-# layers as they run, so every layer has the same graph, which is compiled once.
+# The compiler cannot see into a custom op, so it cannot fuse away the protocol's
+# roundings. The op counts its calls to know the layer, so every layer has the same
+# graph, which is compiled once.
 torch_utils.direct_register_custom_op(
     "poc_reflect_next",
     _reflect,
@@ -124,7 +133,11 @@ def _hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
 
 
 class Reflections:
-    """The vectors keep one address, where a CUDA graph finds each block's in turn."""
+    """The reflection vectors of this rank's layers.
+
+    Each block hash's vectors are copied into the same tensors, because a CUDA graph
+    reads fixed addresses.
+    """
 
     def __init__(
         self,
@@ -153,7 +166,7 @@ class Reflections:
         self._exact = exact
 
     def load(self, block_hash: str | None) -> None:
-        """None loads zero vectors, which reflect nothing."""
+        """Load a block hash's vectors. None loads zeros, which change no output."""
         if not self._vectors:
             exact = self._exact(block_hash)
             self._vectors = {d: exact.to(d, copy=True) for d in self._dtypes}
@@ -164,7 +177,7 @@ class Reflections:
 
     @contextmanager
     def applied(self, block_hash: str | None) -> Iterator[None]:
-        """Hook the layers for one forward pass. Chat never meets a hook."""
+        """Hook the layers for one forward pass. Chat steps run without hooks."""
         self.load(block_hash)
         step = _Step(self._kernels, self._vectors)
         get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
@@ -172,13 +185,16 @@ class Reflections:
             for row, layer in enumerate(self._layers.values()):
                 hooks.enter_context(layer.register_forward_hook(partial(_hook, row)))
             yield
-        # A missed reflection would yield wrong vectors, and those are punished.
+        # A missed reflection would give wrong vectors, which the network punishes.
         if not ran_all(step.num_reflected, len(self._layers)):
             raise RuntimeError(_OUT_OF_ORDER)
 
 
 def mark_as_replay() -> None:
-    """A replayed graph runs no Python. Its calls were counted as it was captured."""
+    """Excuse this step from `ran_all`: a replayed CUDA graph runs no Python.
+
+    The graph's calls were counted when it was captured.
+    """
     get_forward_context().additional_kwargs[_REPLAY_KEY] = True
 
 

@@ -1,7 +1,8 @@
-"""Models that would run, but whose results could be wrong.
+"""Refuse the models that would run under PoC, but whose results could be wrong.
 
-They are told by upstream's names. If upstream changes one, start-up fails here, since a
-refusal that matched nothing would let a wrong vector be published.
+They are recognised by upstream's class names. If upstream renames one, start-up fails
+here, because a check that silently matched nothing would let wrong vectors be
+published.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ from torch import nn
 
 from vllm.model_executor.models import ModelRegistry
 
-# Their `forward` stops short of the final norm, which their LM head applies.
+# These models apply the final norm in the LM head, which PoC does not run.
 _NORM_IN_THE_HEAD = frozenset(
     f"{name}ForCausalLM" for name in ("KimiLinear", "MiMo", "Step3p5", "Step5")
 )
@@ -26,7 +27,7 @@ _SKIPPED_POSITIONS = (
 def _deepseek_v41(model: Any) -> str | None:
     if model.token_lookback_depth:
         return _EARLIER_TOKENS
-    # HY-V4-Flash shares this model state, and has no such layers.
+    # HY-V4-Flash shares this model state, but has no layers that skip positions.
     if (
         "HYV4Flash" not in type(model).__name__
         and model.decoder_replay_layers is not None
@@ -39,8 +40,9 @@ def _qwen4(model: Any) -> str | None:
     return _EARLIER_TOKENS if model.config.get_text_config().ple_layer_ids else None
 
 
-# A model may bring a "model state" that makes further inputs from a request's tokens.
-# These are the known ones, each with its test. Any other is refused.
+# A model may bring a "model state" class that makes further inputs from a request's
+# tokens, which for a nonce are placeholders. Each known class is listed with a function
+# that gives the reason to refuse it, or None. Any other class is refused.
 _MAKERS_OF_INPUTS: dict[str, Callable[[Any], str | None]] = {
     "DeepseekV41ModelState": _deepseek_v41,
     "DeepseekV41MetadataGraphModelState": _deepseek_v41,

@@ -1,4 +1,8 @@
-"""Find a model's MoE gates, and give them seeded logits in the decode scheme."""
+"""Find a model's MoE gates, and give them seeded logits in the decode scheme.
+
+A gate here is the router that picks a token's experts. It has nothing to do with
+`service/gate.py`, which refuses HTTP requests.
+"""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -35,7 +39,7 @@ def _takes_logits(runner: MoERunner) -> bool:
 class _Step:
     gates: "Gates"
     hashes: torch.Tensor
-    """`[tokens, gates]`; modulo a gate's width, its first expert."""
+    """`[tokens, gates]`. A hash modulo the number of experts is the first expert."""
     called: list[int] = field(default_factory=list)
 
 
@@ -46,7 +50,8 @@ def _seeded(logits: torch.Tensor, gate: int | None = None) -> torch.Tensor:
     if gate is None:
         gate = len(step.called) % len(step.gates)
     seeded = step.gates.logits(gate, step.hashes[:, gate], logits)
-    if seeded is None:  # Raising here would leave the layer's shared experts half-run.
+    # `Gates.applied` raises later, as here it would leave the shared experts half-run.
+    if seeded is None:
         return logits
     step.called.append(gate)
     return seeded
@@ -56,7 +61,8 @@ def _op(logits: torch.Tensor) -> torch.Tensor:
     return _seeded(logits).clone(memory_format=torch.contiguous_format)
 
 
-# Opaque, so that one compiled graph serves both schemes and every gate.
+# The compiler cannot see into a custom op, so one compiled graph serves both schemes
+# and every gate.
 torch_utils.direct_register_custom_op(
     "poc_route_next", _op, fake_impl=lambda logits: logits.new_empty(logits.shape)
 )
@@ -74,7 +80,7 @@ class Gates:
     def __init__(self, layers: Iterable[nn.Module], device: torch.device) -> None:
         self._runners: list[MoERunner] = []
         self.obstacle = ""
-        """Why some experts here cannot be given seeded routing."""
+        """Why some of this rank's experts cannot be given seeded routing, or ""."""
         for layer in layers:
             for name, module in layer.named_modules():
                 if isinstance(module, MoERunner):
@@ -94,13 +100,13 @@ class Gates:
     def logits(
         self, gate: int, hashes: torch.Tensor, own: torch.Tensor
     ) -> torch.Tensor | None:
-        """None unless the gate has a row for each token."""
+        """The seeded logits, or None unless `own` has a row for each token."""
         runner = self._runners[gate]
         if runner.moe_config.is_sequence_parallel:
             hashes = sequence_parallel_chunk_impl(hashes.unsqueeze(-1)).squeeze(-1)
         if len(hashes) != len(own):
             return None
-        # A shared expert's gate may be fused on, as further columns.
+        # A shared expert's gate may be fused in as extra columns, which are kept.
         fused: Any = runner.gate if runner._fse_fuse_gate else None
         width = own.shape[-1] if fused is None else len(fused.weight)
         top_k = runner.moe_config.experts_per_token

@@ -1,8 +1,9 @@
-"""A step is all chat or all PoC.
+"""The scheduler under `--enable-poc`. Every step is either all chat or all PoC.
 
-Upstream's `schedule` runs once per step and is shown one kind of request, so its
-admission, chunking and choice of victims stay stock. Between steps there is one
-`running` list, and waiting nonces are kept apart from waiting chat.
+Upstream's `schedule` runs once per step and is shown only one kind of request, so its
+admission, chunking and preemption work unchanged. Between steps both kinds share one
+`running` list, but waiting nonces are kept apart from waiting chat. `policy` decides
+which kind runs, and `waves` which nonces.
 """
 
 import time
@@ -86,7 +87,7 @@ class PocScheduler(Scheduler):
             output = super().schedule()
         if plan.pauses_decoding and not output.total_num_scheduled_tokens:
             self._waves.is_full = self._pause_state == PauseState.UNPAUSED
-        # The workers keep a nonce's parameters for as long as it holds its slot.
+        # Send only new nonces' parameters. Workers keep them while a nonce has a slot.
         arrivals = (new.req_id for new in output.scheduled_new_reqs)
         output.poc = {name: _nonce(self._waiting_nonces.pop(name)) for name in arrivals}
         return output
@@ -113,9 +114,10 @@ class PocScheduler(Scheduler):
         return replies
 
     def _whole_results(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
-        """Send a nonce's points as it ends, which spares the API server each step's.
+        """Send all of a nonce's points when it ends, and none at the steps before.
 
-        One output always goes, as the node manager restarts an engine that counts none.
+        That spares the API server an output per nonce and step. One output is always
+        kept, because the network's node manager restarts an engine that seems idle.
         """
         kept = [out for out in outputs if out.finish_reason is not None]
         for output in kept:
@@ -166,7 +168,9 @@ class PocScheduler(Scheduler):
         chat = [request for request in self.running if request.poc is None]
         num_slots = self.max_num_active_reqs
         if self._step_policy.share and num_slots > 1:
-            num_slots -= 1  # A guarantee of time is empty without a slot.
+            # PoC cannot use its share of the time if chat holds every sequence slot, so
+            # one slot is reserved for it.
+            num_slots -= 1
         if self._step_policy.poc_is_starved:
             num_slots = 0
         self._make_room_for_chat(chat, num_slots)
@@ -174,10 +178,11 @@ class PocScheduler(Scheduler):
             yield
 
     def _make_room_for_chat(self, chat: list[Request], num_slots: int) -> None:
-        """Preempt nonces until chat fits: upstream never preempts to admit."""
+        """Preempt nonces until chat fits, which upstream's admission never does."""
         nonces = [request for request in self.running if request.poc is not None]
         if self._step_policy.share:
-            del nonces[:1]  # Were it preempted at every turn, it would never finish.
+            # Spare the oldest nonce, or chat could keep it from ever finishing.
+            del nonces[:1]
         if not nonces:
             return
         queues = chain(self.kv_holding_waiting, self.async_kv_waiting, self.waiting)
@@ -203,7 +208,7 @@ class PocScheduler(Scheduler):
         if len(self.requests) > self._num_nonces:
             running = [request for request in running if request.poc is not None]
         waiting: Iterable[Request] = self._waiting_nonces.values()
-        # The oldest nonce with work left decides which block this step serves.
+        # The oldest nonce with work left decides which block hash this step serves.
         unfinished = (
             r for r in running if r.num_computed_tokens < _nonce(r).num_positions
         )
@@ -213,7 +218,8 @@ class PocScheduler(Scheduler):
             key = _nonce(leader).step_key
             running = [r for r in running if _nonce(r).step_key == key]
             waiting = (r for r in waiting if _nonce(r).step_key == key)
-            # Let the running ones end, or a round would keep other work out for ever.
+            # The longest-waiting nonce cannot share these steps. Admit no more until
+            # the running ones end, or a round would keep it out for ever.
             if _nonce(oldest).step_key != key:
                 waiting, oldest = (), leader
         if _nonce(leader).chain:
@@ -234,7 +240,7 @@ class PocScheduler(Scheduler):
             async_kv_waiting=FCFSRequestQueue(),
             max_num_scheduled_tokens=num_tokens,
             cache_aware_window=0,
-            # Nonces have no use for drafts.
+            # Nonces never use speculative decoding.
             num_spec_tokens=0,
             dynamic_sd_lookup=None,
         ):

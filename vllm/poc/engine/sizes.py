@@ -1,4 +1,7 @@
-"""The sizes that the network's profile chooses on a GPU, where the host gives none."""
+"""Default step and CUDA graph sizes on a GPU, under `VLLM_POC_PROFILE=gonka`.
+
+A size that the host gives is kept.
+"""
 
 from copy import copy, deepcopy
 from dataclasses import replace
@@ -19,12 +22,12 @@ if TYPE_CHECKING:
 logger = init_logger(__name__)
 
 STEP_TOKENS = (32_768, 16_384)
-# CUDA's context, NCCL's buffers and the graphs.
+# This much is set aside for CUDA's context, NCCL's buffers and the CUDA graphs.
 _RESERVED_BYTES = 3 * GiB_bytes
 # The lower of upstream's two defaults for --gpu-memory-utilization.
 _DEFAULT_SHARE = 0.92
-# What a layer of DeepSeek-V4 keeps for each token in flight, by its compression ratio,
-# and what the padding of its blocks adds.
+# The bytes of compressor state that a layer of DeepSeek-V4 keeps for each token in
+# flight, by its compression ratio, and the factor that padding to whole blocks adds.
 _COMPRESSOR_BYTES, _BLOCK_PADDING = {4: 10_240, 128: 4096}, 1.3
 _GRAPH_SIZES = (
     "cudagraph_capture_sizes",
@@ -35,7 +38,7 @@ _GRAPH_SIZES = (
 
 
 def weight_bytes(model: "ModelConfig") -> int:
-    """From the checkpoint's headers. 0 if it is not in safetensors."""
+    """The weights' size, from the checkpoint's headers. 0 if it is not safetensors."""
     tensors = get_safetensors_params_metadata(model.model, revision=model.revision)
     extents = (
         t["data_offsets"] for name, t in tensors.items() if name != "__metadata__"
@@ -52,12 +55,15 @@ def step_tokens_that_fit(
     """The largest of `STEP_TOKENS` that leaves KV cache for one whole context, or 0.
 
     The size must be fixed before the weights load, and too large a step would stop the
-    server from starting. So both estimates err high.
+    server from starting. So the memory of the step and of the cache is estimated on the
+    high side.
     """
-    # A token's state for each of its experts, in and out, and 16 more for the rest.
+    # A token needs a hidden state into and out of each of its experts, and 16 more are
+    # allowed for the other activations.
     num_states = 2 * model.get_num_experts_per_tok() + 16
     step_bytes_per_token = 2 * model.get_hidden_size() * num_states
-    # Upstream reserves those states for every step in flight: one more than the stages.
+    # Upstream reserves DeepSeek-V4's compressor states for every step in flight, and
+    # there is one more such step than there are pipeline stages.
     ratios = get_compress_ratios(model.hf_text_config)
     stages = parallel.pipeline_parallel_size
     states = sum(_COMPRESSOR_BYTES.get(ratio, 0) for ratio in ratios) / stages
@@ -80,7 +86,7 @@ def fit(
     model: "ModelConfig",
     parallel: "ParallelConfig",
 ) -> None:
-    """Call before upstream fills in its own defaults."""
+    """Set the sizes in `args`. Call it before upstream fills in its own defaults."""
     assert args.poc_config is not None
     if not under_profile() or not current_platform.is_cuda_alike():
         return
@@ -91,7 +97,7 @@ def fit(
 
     sources = args, args.compilation_config
     if all(getattr(s, name, None) is None for s in sources for name in _GRAPH_SIZES):
-        # Upstream stops at 512 sequences on most cards.
+        # By default, upstream captures graphs for at most 512 sequences on most cards.
         args.compilation_config = deepcopy(args.compilation_config)
         args.compilation_config.max_decode_cudagraph_capture_requests = (
             stock.max_num_seqs
@@ -100,7 +106,8 @@ def fit(
     if args.max_num_batched_tokens or args.max_num_scheduled_tokens:
         return
     num_tokens = args.poc_config.step_tokens
-    # A KV cache of a given size was measured with upstream's steps.
+    # A KV cache size that the host gives was measured with upstream's step size, and
+    # may leave no memory for larger steps.
     may_choose = not num_tokens and not args.kv_cache_memory_bytes
     if may_choose and (weights := weight_bytes(model)):
         share = args.gpu_memory_utilization or _DEFAULT_SHARE
@@ -115,4 +122,5 @@ def fit(
         return
     args.poc_config = replace(args.poc_config, step_tokens=num_tokens)
     args.max_num_batched_tokens = num_tokens
-    args.max_num_scheduled_tokens = stock.max_num_batched_tokens  # Chat's steps stay.
+    # Chat's steps keep upstream's size.
+    args.max_num_scheduled_tokens = stock.max_num_batched_tokens

@@ -30,8 +30,10 @@ class Slots:
         num_seeds = Seed.REST + max(MAX_K_DIM - 1, num_gates)
         self.seeds = upload(np.zeros((num_slots, num_seeds), np.int64))
         self.margins = upload(np.zeros((num_slots, num_steps), np.float32))
-        """They collect here, since only the last of a nonce's steps has an output. A
-        preempted nonce starts again from position 0, so it fills its new slot whole."""
+        """Each step's margin collects here, since only a nonce's last step has an
+        output. A preempted nonce starts again from position 0, so it rewrites all of
+        its new slot.
+        """
 
     def admit(self, arrivals: Mapping[int, NonceParams]) -> None:
         # The last column is the slot, so that one copy carries everything.

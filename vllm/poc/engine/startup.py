@@ -1,4 +1,4 @@
-"""Fit the engine's configuration to PoC, or refuse it by name."""
+"""Adjust the engine's configuration for PoC, or name the setting that rules it out."""
 
 from dataclasses import replace
 
@@ -23,7 +23,8 @@ def _obstacles(config: VllmConfig) -> list[str]:
         "returning routed experts": config.aux_output_config.enabled,
         # Rescaling recompiles chat's graph, and would leave PoC's stale.
         "elastic expert parallelism": parallel.enable_elastic_ep,
-        # Their layers hand on a normed state, except across stages: the vectors differ.
+        # Beam's layers pass on a normalised state, except at the end of a pipeline
+        # stage, so the vectors would depend on how the model is split.
         "Beam models under pipeline parallelism": (
             "BeamForCausalLM" in model.architectures
             and parallel.pipeline_parallel_size > 1

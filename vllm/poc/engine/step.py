@@ -1,9 +1,10 @@
 """One PoC step of either scheme: what the model is fed, and what becomes of its states.
 
-A point is the sampled token, so the engine feeds it back on the device, carries it
-across pipeline stages and keeps it through preemption. A row's step follows from its
-position, so one code path serves prompts, decoding, recomputation and one-pass checks.
-While nonces only decode, nothing here loops over them.
+In the decode scheme, a step's point is returned as the sampled token. The engine
+therefore feeds it back on the device, carries it across pipeline stages and keeps it
+through preemption. A token's step in the scheme follows from its position, so one code
+path serves prompts, decoding, recomputation and one-pass validation. A step without
+prompts runs no Python loop over its nonces.
 """
 
 from typing import TYPE_CHECKING, NamedTuple
@@ -21,12 +22,12 @@ if TYPE_CHECKING:
 
 
 class Inputs(NamedTuple):
-    """A row for each token. A member is None where this rank has no use for it."""
+    """The model's inputs, a row per token. A field is None if this rank needs none."""
 
     embeddings: torch.Tensor | None
     token_ids: torch.Tensor | None
     routes: torch.Tensor | None
-    """A hash for each gate, which seeds its routing."""
+    """A hash for each MoE gate, which decides the experts that it picks."""
 
     def first(self, num_tokens: int) -> "Inputs":
         return Inputs(*(None if x is None else x[:num_tokens] for x in self))
@@ -37,12 +38,12 @@ class Step:
         self._slots, self._batch, self._kernels = slots, batch, kernels
         owners, counts = batch.idx_mapping_np, batch.num_scheduled_tokens
         self.leader = slots.nonces[int(owners[0])]
-        """Any of the nonces: they share their block hash, scheme and k_dim."""
+        """One nonce that stands for all, as they share block hash, scheme and k_dim."""
         self._starts = batch.query_start_loc_np[: len(owners)]
         self._owners = np.repeat(owners, counts)
         shifts = np.repeat(batch.num_computed_tokens_np - self._starts, counts)
         self._positions = np.arange(len(shifts)) + shifts
-        # Negative before the prompt's last position, which is step 0.
+        # An offset is negative before the prompt's last position, which is step 0.
         self._offsets = self._positions - slots.seq_len[self._owners] + 1
         self._steps = self._offsets.clip(0, slots.max_tokens[self._owners])
 

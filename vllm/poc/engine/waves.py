@@ -1,8 +1,8 @@
 """Which nonces share the next PoC step, and how large it is.
 
-Nonces of the decode scheme run in waves. A wave's prompts run first, in steps of their
-own, and then its nonces decode side by side and end together. A step that mixed the two
-could not use a full CUDA graph.
+Nonces of the decode scheme run in groups, called waves. A wave's prompts run first, in
+steps of their own, and then its nonces decode side by side and end together. A step
+that mixed prompts with decoding could not use a full CUDA graph.
 """
 
 from collections.abc import Iterable
@@ -21,8 +21,9 @@ if TYPE_CHECKING:
 
 logger = init_logger(__name__)
 
-# Decoding pauses for newcomers only if they add this share to the batch. Fewer wait for
-# the next wave, so stragglers merge with it and steps of one prompt stay rare.
+# Decoding pauses for new nonces' prompts only if they would grow the batch by this
+# fraction. Fewer than that wait and join the next wave, which keeps steps with a single
+# prompt rare.
 _WORTH_A_PAUSE = 1 / 8
 
 
@@ -35,14 +36,15 @@ class Plan:
 
 
 def _largest_wave(config: VllmConfig, num_slots: int) -> int:
-    """Each pipeline stage works on a share of the wave, which should fit a graph."""
+    """The most nonces in a wave. A pipeline stage's part should fit a CUDA graph."""
     num_stages = config.parallel_config.pipeline_parallel_size
     num_slots = min(num_slots, PocConfig.of(config).step_tokens * num_stages)
     compilation = config.compilation_config
     if compilation.cudagraph_mode.decode_mode() != CUDAGraphMode.FULL:
         return num_slots
     in_graphs = num_stages * (compilation.max_decode_cudagraph_capture_requests or 0)
-    # Outside a graph the network measured half the rate, so a wave twice as large ties.
+    # The network measured half the rate without a graph. So a wave that outgrows the
+    # graphs pays only if it is more than twice as large.
     if 2 * in_graphs >= num_slots:
         return min(num_slots, in_graphs)
     logger.warning(
@@ -66,17 +68,17 @@ class Waves:
         self._largest = _largest_wave(config, num_slots)
         self._size: tuple[tuple[int, int], int] = (0, 0), 0
         self.is_full = False
-        """A nonce found no room, or lost it, so the wave decodes until one ends."""
+        """A nonce did not fit or was preempted, so none is admitted until one ends."""
 
     def plan_prefill(self, running: list[Request], waiting: Iterable[Request]) -> Plan:
-        """For the prefill scheme. A step leaves slots for the other stages' steps."""
+        """Plan a prefill-scheme step, leaving slots for the other pipeline stages."""
         entering = islice(waiting, max(1, self._num_slots // self._num_stages))
         return Plan(running, list(entering), self._step_tokens)
 
     def plan_decode(
         self, running: list[Request], waiting: Iterable[Request], oldest: Request
     ) -> Plan:
-        """`oldest` is the nonce that has waited longest, by which the wave is sized."""
+        """Plan a decode-scheme step. `oldest`, which waited longest, sizes the wave."""
         room = max(0, self._size_for(oldest) - len(running))
         entering = list(islice(waiting, room))
         unfinished = [request for request in running if request.is_prefill_chunk]
@@ -95,7 +97,11 @@ class Waves:
         )
 
     def _free_windows(self, held: list[Request]) -> None:
-        """Upstream frees what a sliding window has passed only at the next step."""
+        """Free the KV blocks that a finished prompt's sliding window has passed.
+
+        Upstream would do so only at the nonce's next step, which waits for the other
+        prompts.
+        """
         for request in held:
             done = request.num_computed_tokens - request.num_in_flight_tokens
             self._cache.remove_skipped_blocks(
@@ -103,7 +109,11 @@ class Waves:
             )
 
     def _size_for(self, request: Request) -> int:
-        """More nonces than the KV cache holds to their end would preempt each other."""
+        """The size of a wave of nonces like `request`.
+
+        They must all fit the KV cache at their longest, or they would preempt each
+        other.
+        """
         assert request.poc is not None
         shape = request.poc.seq_len, request.poc.num_positions
         if shape != self._size[0]:
@@ -115,7 +125,7 @@ class Waves:
         return self._size[1]
 
     def _num_blocks(self, num_tokens: int) -> int:
-        """What a nonce holds in all cache groups as it reaches `num_tokens`."""
+        """The KV blocks that a nonce holds, over all cache groups, at `num_tokens`."""
         num_done = max(0, num_tokens - self._steps_in_flight)
         return self._cache.coordinator.get_num_blocks_to_allocate(
             request_id="",

@@ -1,6 +1,7 @@
 """A PoC step on a worker: make the inputs, run the model, turn its states into results.
 
-One object serves both model runners. Nothing in a step waits for the device.
+The same class serves the GPU and the CPU model runner. Nothing in a step waits for the
+device.
 """
 
 from collections.abc import Callable
@@ -41,7 +42,8 @@ if TYPE_CHECKING:
 
 logger = init_logger(__name__)
 
-# Some models keep a second forward pass for small batches here, which skips the layers.
+# Some models keep a second forward pass for small batches in this attribute. It does
+# not call the layers that PoC hooks, so it is switched off during a PoC step.
 _SHORTCUT = "specialized_decode"
 
 
@@ -66,13 +68,13 @@ class PocWorker:
         self._compiled = self._config.compile and compile_for_poc(
             model, layers.values()
         )
-        # By chat's graphs, so that ours are freed whenever the runner frees those.
+        # The key is chat's graph manager, so ours are freed when the runner frees that.
         self._graphs: WeakKeyDictionary[Any, PocGraphs] = WeakKeyDictionary()
         self._arrivals: dict[str, NonceParams] | None = None
         self._trial: NonceParams | None = None
         self._step: Step
         self.graph_stats: CUDAGraphStat | None = None
-        """Of the graph that ran the last step, if one did."""
+        """Statistics of the CUDA graph that ran the last step, if one did."""
         logger.info(
             "PoC runs on %s with %s kernels and %d %s layers",
             type(runner).__name__,
@@ -86,7 +88,8 @@ class PocWorker:
             "both schemes" if self._reflects_in_prefill else "the decode scheme only",
         )
 
-    # Made at first use: what is made while the model loads is lost in a deep sleep.
+    # These are made at first use, because a deep sleep discards the memory that was
+    # allocated while the model loaded.
     @cached_property
     def _slots(self) -> Slots:
         runner = self._runner
@@ -118,9 +121,9 @@ class PocWorker:
 
     @torch.inference_mode()
     def profile(self) -> None:
-        """Run a full step at start-up, to try, compile and measure the model."""
+        """Run full steps at start-up to test the model, compile it and size memory."""
         runner = self._runner
-        # Traced at one token, a graph would be fixed to that size.
+        # A graph that was traced with a single token would be fixed to that size.
         num_tokens = min(max(2, self._config.step_tokens), runner.max_num_tokens)
         if not runner.scheduler_config.enable_chunked_prefill:
             num_tokens = runner.max_num_tokens
@@ -130,7 +133,8 @@ class PocWorker:
             return
         routes = [bytes(4 * len(self._gates))] * (self._stage + 1)
         nonce = NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes))
-        # A model may shard its rows, or have a path of its own for a few of them.
+        # A gate can be missed at one size only: a model may shard a large batch's
+        # tokens, or have a separate path for a small one.
         for size in (num_tokens, 1) if self._gates else (1,):
             try:
                 self._try(nonce, size)
@@ -174,7 +178,7 @@ class PocWorker:
                 self.graph_stats = make_cudagraph_stats(shape, batch.num_tokens)
                 return graphs.replay(shape, model_inputs)
 
-        # Outside a graph, what would change nothing can be left out.
+        # Without a CUDA graph, hooks that would change nothing can be left out.
         self.graph_stats = None
         inputs = self._make_inputs(size)
         step.feed(inputs, runner.vocab_size)
@@ -228,8 +232,9 @@ class PocWorker:
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         """Stand in for the LM head and the sampler.
 
-        A nonce "samples" its point, or token 0. Its vector or margins travel as that
-        token's logprobs, which the engine copies to the API server without a wait.
+        A nonce "samples" its point, or token 0 in the prefill scheme. Its vector or
+        margins travel as that token's logprobs, which the engine copies to the API
+        server without a wait.
         """
         tokens, values = self._head(hidden_states)
         tokens = tokens.unsqueeze(-1)
@@ -257,5 +262,5 @@ class PocWorker:
         return vectors.new_zeros(len(vectors), dtype=torch.int64), vectors
 
     def _upload(self, data: np.ndarray) -> torch.Tensor:
-        # Looked up at each call: upstream's CPU worker replaces this function.
+        # This is looked up at each call because upstream's CPU worker replaces it.
         return torch_utils.async_tensor_h2d(data, self._runner.device)
