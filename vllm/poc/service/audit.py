@@ -1,8 +1,10 @@
-"""Validate a prover's trajectories.
+"""Validation in the decode scheme. It is unrelated to the audit of chat answers.
 
-The points fix every input in advance, so one prefill gives all margins. The network's
-validators decode, and decode kernels round differently, so a nonce whose margin is
-near the threshold is run again step by step.
+A prover claims a trajectory, which is a point for each step. A step's margin is how far
+the claimed point scores below the best one here. The claimed points fix every input in
+advance, so one prefill gives all margins. But the network's validators decode step by
+step, and decode kernels round differently, so a nonce whose largest margin is near the
+threshold is run again step by step.
 """
 
 import asyncio
@@ -41,7 +43,7 @@ class Claims:
     points: dict[int, bytes]
     """The trajectories that have to be run."""
     settled: dict[int, dict[str, Any]]
-    """The evidence on the others."""
+    """The evidence on the malformed trajectories, which are judged without running."""
 
     @classmethod
     def of(
@@ -94,7 +96,11 @@ async def audit(
     compute: Compute,
     recheck_within: float | None,
 ) -> dict[str, Any]:
-    """The verdict. With `recheck_within` None, every nonce runs step by step only."""
+    """Validate `claims`, and return the verdict.
+
+    A nonce is run again if its largest margin is within `recheck_within` of the
+    threshold. With None, every nonce runs step by step only.
+    """
     challenge = replace(challenge, claims=claims.points)
     doubtful = list(claims.points)
     margins: dict[int, np.ndarray] = {}

@@ -18,7 +18,8 @@ logger = init_logger(__name__)
 
 MAX_ARTIFACTS_PER_POST = 10_000
 _LONGEST_JOB_DELAY = 30.0
-# The receiver's window closes soon after a round, so the last tries do not slow down.
+# The receiver stops accepting artifacts soon after a round, so the last tries do not
+# back off further than this.
 _LONGEST_LAST_DELAY = 0.5
 
 
@@ -31,7 +32,7 @@ class JobCallbacks:
         self._config = config
         self._transport = transport
         self._metrics = metrics
-        # Oldest first, with the nonces that each holds in memory.
+        # The deliveries, oldest first, with the number of nonces that each holds.
         self.pending: dict[asyncio.Task[DropReason | None], int] = {}
         self._num_nonces = 0
 
@@ -122,7 +123,8 @@ class RoundFeed:
         await asyncio.wait([self._periodic])
         with suppress(TimeoutError):
             async with asyncio.timeout(self._config.callback_timeout) as limit:
-                # aiohttp takes our timeout for its own if the two fall together.
+                # If both timeouts expire together, aiohttp reports ours as its own, so
+                # `limit` is checked too.
                 while not (await self._flush() or limit.expired()):  # noqa: ASYNC110
                     await asyncio.sleep(backoff(1, _LONGEST_LAST_DELAY))
 
@@ -137,7 +139,8 @@ class RoundFeed:
                 payload = self._header | {"artifacts": batch}
                 outcome = await self._transport.post(self._url, payload)
             finally:
-                # Also when cancelled: the receiver skips what it already has.
+                # A cancelled post is put back too. Sending it twice is safe, because
+                # the receiver skips the nonces that it already has.
                 if outcome == Outcome.FAILED:
                     self._buffer.extendleft(reversed(batch))
                     self._trim()

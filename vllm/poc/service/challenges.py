@@ -24,7 +24,7 @@ def _request(
         request_id=request_id,
         prompt_token_ids=prompt,
         mm_features=None,
-        # Asking for logprobs opens the channel that vectors and margins return by.
+        # Vectors and margins come back as logprobs, so the request must ask for some.
         sampling_params=SamplingParams(
             max_tokens=nonce.num_positions - len(prompt) + 1,
             temperature=0,
@@ -90,7 +90,7 @@ class Challenge:
         return _request(request_id, params)
 
     def result(self, tokens: list[int], logprobs: np.ndarray) -> np.ndarray:
-        """Not finite if the model's state was not."""
+        """A nonce's result, which is not finite if the model's hidden state was not."""
         return logprobs
 
     def artifact(self, nonce: int, result: np.ndarray) -> artifacts.Artifact:

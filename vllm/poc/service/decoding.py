@@ -1,4 +1,7 @@
-"""Whether, and how, this server can run the decode scheme."""
+"""Whether this server can run the decode scheme, and how it validates that scheme.
+
+The scheme's mathematics is in `vllm.poc.chain`. Nothing here concerns chat's decoding.
+"""
 
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
@@ -52,9 +55,10 @@ class Decoding:
             )
 
     def recheck_within(self, threshold: float) -> float | None:
-        """How near `threshold` a one-pass margin is doubtful. None if stepwise.
+        """How near `threshold` a one-pass margin needs a second run. None if stepwise.
 
-        A share of it, as the network sets it by how far honest hosts' rounding differs.
+        It is a fraction of the threshold, because the network sets that by how far
+        honest hosts' rounding differs.
         """
         config = PocConfig.of(self._config)
         if config.decode_validation == "stepwise":

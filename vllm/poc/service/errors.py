@@ -21,7 +21,7 @@ class PocError(Exception):
 
 
 class ComputeError(PocError):
-    """Our own fault, so never a verdict on the prover."""
+    """This server failed to compute, which must never count against the prover."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(HTTPStatus.SERVICE_UNAVAILABLE, cause)

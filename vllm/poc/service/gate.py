@@ -1,6 +1,7 @@
-"""Give inference the network's 503 while a round owns the engine.
+"""Refuse inference requests with the network's 503 while a round owns the engine.
 
-The engine would refuse it too, but only once it is tokenised, and in another shape.
+The engine would refuse them too, but only after tokenising, and with another error
+body. This gate is HTTP middleware; the MoE gates are in `engine/routing.py`.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from vllm.fork.registry import under_profile
 
 
 def round_notice() -> str:
-    """The network's own tests look for its words."""
+    """The refusal's text. The network's tests match the profile's wording exactly."""
     return "PoC generation is active" if under_profile() else State.ROUND.value
 
 
@@ -40,7 +41,8 @@ class InferenceGate:
         refused = False
 
         async def send_or_refuse(message: Message) -> None:
-            # A round that began meanwhile has the engine answer a 503 of its own.
+            # If a round began after this request was let in, the engine answers with
+            # its own 503. That reply is replaced by the network's.
             nonlocal refused
             if (
                 message.get("status") == HTTPStatus.SERVICE_UNAVAILABLE

@@ -1,4 +1,8 @@
-"""Jobs. Queued ones run in order, after any round; a waited-for one runs at once."""
+"""The queue of jobs, each of which is one `/generate` call.
+
+Queued jobs run in order, and give way to a round. A job whose caller waits for the
+reply (`wait: true`) runs at once.
+"""
 
 import asyncio
 from functools import partial
@@ -143,7 +147,7 @@ class GenerateQueue:
         if task.cancelled():
             reply = _reply("cancelled", job.request_id)
         elif error := task.exception():
-            # No callback: the receiver would count an empty result against the prover.
+            # Send no callback: the receiver counts an empty result against the prover.
             traceback = None if isinstance(error, ComputeError) else error
             is_stopping = State.STOPPING in self._weights.access.states
             (logger.info if is_stopping else logger.error)(

@@ -33,7 +33,7 @@ def _received(body: GenerateRequest) -> np.ndarray | Claims | None:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """Holds none of the request's text but its identifiers, so its size is bounded."""
+    """A job keeps none of the request's text but its identifiers, to bound its size."""
 
     challenge: Challenge
     nonces: list[int]
@@ -45,7 +45,7 @@ class Job:
     url: URL | None
     request_id: str = field(default_factory=random_uuid)
     distances: list[float] = field(default_factory=list)
-    """Of each received vector from ours, once a prefill validation has run."""
+    """Each received vector's distance from ours, once a prefill validation has run."""
 
     @classmethod
     def of(cls, body: GenerateRequest, url: URL | None) -> "Job":

@@ -1,6 +1,6 @@
-"""`GET /v1/poc/launch`: how this server was started, for a pre-flight to compare.
+"""`GET /v1/poc/launch`: how this server was started, for the self-test to compare.
 
-It tells only numbers, switches and plain words, so no key, path or URL.
+It reports only numbers, switches and plain words, so it reveals no key, path or URL.
 """
 
 import re
@@ -47,7 +47,7 @@ def _plain(args: Namespace) -> dict[str, Any]:
 
 
 def _chosen(config: VllmConfig) -> dict[str, Any]:
-    """What the engine or the profile fills in where the flags are silent."""
+    """What the engine or the profile fills in where no flag is given."""
     extra = config.additional_config
     scheduler, attention = config.scheduler_config, config.attention_config
     return {

@@ -1,7 +1,8 @@
 """Run nonces as engine requests.
 
 They bypass the API server's per-request state, so they leave no trace in chat's latency
-metrics, admission limits or traces. Their outputs reach us as ones that nobody claims.
+metrics, admission limits or traces. Upstream's output processor therefore does not know
+their ids, and a patch passes their outputs to `NonceManager.on_output`.
 """
 
 import asyncio
@@ -69,15 +70,18 @@ class NonceManager:
     def _num_in_flight(self, batch_size: int | None, challenge: Challenge) -> int:
         config = self._engine.vllm_config
         if under_profile():
-            batch_size = 0  # The network's hint would fill one step and no more.
+            # The network's `batch_size` would fill only one step, so it is ignored.
+            batch_size = 0
         elif batch_size is None:
             batch_size = self._config.batch_size
         num_slots = config.scheduler_config.max_num_seqs
         per_step = min(cdiv(self._config.step_tokens, challenge.prompt_len), num_slots)
-        # Enough for every step in flight, the next one, and replies on their way.
+        # Keep enough nonces for every step in flight, for the next step, and for the
+        # replies that are on their way back.
         useful = per_step * (config.max_concurrent_batches + 2)
         if challenge.num_decode_steps:
-            # A wave, and the first steps of the next. The scheduler sizes it exactly.
+            # Keep a whole wave of the decode scheme, and the first steps of the next.
+            # This is an estimate: `engine/waves.py` sizes a wave exactly.
             block_size = config.cache_config.block_size
             length = round_up(
                 challenge.seq_len + challenge.num_decode_steps, block_size
@@ -96,7 +100,7 @@ class NonceManager:
         batch_size: int | None = None,
         may_submit: asyncio.Event | None = None,
     ) -> None:
-        """Call `on_result` with each finite result. Cancelling frees the engine."""
+        """Call `on_result` with each finite result. Cancelling aborts the nonces."""
         remaining = iter(nonces)
         limit = self._num_in_flight(batch_size, challenge)
         inbox: asyncio.Queue[EngineCoreOutput | None] = asyncio.Queue()

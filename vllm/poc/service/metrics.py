@@ -51,6 +51,7 @@ class Metrics:
             "artifacts_delivered", "Artifacts a receiver accepted."
         )
         self.dropped = counter("artifacts_dropped", "Artifacts given up on.", "reason")
-        for reason in DropReason:  # So that alerts see zeros, not gaps.
+        # Creating each label now lets alerts see zeros rather than missing series.
+        for reason in DropReason:
             self.dropped.labels(reason)
             self.callbacks_dropped.labels(reason)

@@ -78,9 +78,9 @@ class Node:
         return self._round is not None or bool(self.queue.tasks)
 
     async def require_awake(self) -> None:
-        """A paused engine would fail the work, or keep its caller waiting."""
+        """Raise if the engine is paused, as the work would fail or wait on it."""
         if State.SWITCHING in self._access.states:
-            return  # The engine could answer only after the switch.
+            return  # The engine could not answer until the weight switch ends.
         core: Any = self._engine.engine_core
         if any(await core.call_utility_all_async("is_sleeping")):
             raise ComputeError("the engine is paused or asleep")
@@ -154,7 +154,8 @@ class Node:
         started.task.add_done_callback(lambda _: self._on_round_end(started))
         self._set_round(started)
         if self.owns_engine:
-            # By the ids that clients know, which takes every child of `n > 1` along.
+            # Abort chat by the ids that clients know, which also aborts every child of
+            # a request with `n > 1`.
             await self._engine.abort(
                 list(self._engine.output_processor.external_req_ids)
             )
@@ -184,7 +185,7 @@ class Node:
             self._set_round(None)
 
     async def _end_round_at_shutdown(self) -> None:
-        """Before the engine stops, so its artifacts have the most time to get out."""
+        """End the round before the engine stops, to leave time for its callbacks."""
         await self._access.until(State.STOPPING, True)
         self._end_round()
 

@@ -1,4 +1,4 @@
-"""A mining round."""
+"""A round: mine this node's share of the nonces until it is stopped."""
 
 import asyncio
 import time

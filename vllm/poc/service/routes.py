@@ -72,7 +72,7 @@ async def generate(request: Request) -> Response:
     body = await _read(request, _JOB)
     job = await asyncio.to_thread(Job.of, body, _node(request).accept(body))
     if body.wait:
-        del body  # It can be large, and the wait long.
+        del body  # The body can be large, so it is freed before the long wait.
         return await _wait_for(job, request)
     _node(request).queue.enqueue(job)
     return JSONResponse(

@@ -134,7 +134,8 @@ class RoundRequest(WorkRequest):
 
 class ReceivedArtifact(TypedDict):
     nonce: Int32
-    # Any value: a malformed vector is the prover's mismatch, not the caller's error.
+    # Any value is accepted: a malformed vector is the prover's mismatch, not the
+    # caller's error.
     vector_b64: NotRequired[Any]
     k_points_steps: NotRequired[Any]
 
@@ -175,14 +176,15 @@ class GenerateRequest(WorkRequest):
             received = [artifact["nonce"] for artifact in self.validation.artifacts]
             if sorted(received) != sorted(self.nonces):
                 raise ValueError("validation.artifacts must hold each of nonces once")
-        # We mine none, but a prover must not escape our vote by sending one.
+        # We mine no negative nonce, but validate them, or a prover could escape our
+        # vote by sending one.
         elif min(self.nonces) < 0:
             raise ValueError("nonces may be negative only in a validation")
         return self
 
     @model_validator(mode="after")
     def _has_points(self, info: ValidationInfo) -> Self:
-        """Leaves the points that are to be fed in `validation.artifacts`."""
+        """Put the points to validate in `validation.artifacts`, wherever they came."""
         if not self.params.decodes:
             return self
         if len(self.nonces) * (self.params.max_tokens + 1) > MAX_POINTS:

@@ -62,7 +62,7 @@ class Transport:
             cookie_jar=aiohttp.DummyCookieJar(),
             headers={"Content-Type": "application/json"},
         )
-        # Slots per receiver, so that a dead one holds up no other.
+        # Each receiver has its own limit, so that a dead one holds up no other.
         self._slots: WeakValueDictionary[URL, asyncio.Semaphore] = WeakValueDictionary()
         self._next_warning = dict.fromkeys(Outcome, 0.0)
 
@@ -81,10 +81,12 @@ class Transport:
         except RefusedUrl as error:
             outcome, cause = Outcome.REJECTED, str(error)
         except (aiohttp.ClientError, OSError, ValueError) as error:
-            # A certificate error is both an OSError and a ValueError, and may pass.
+            # A ValueError is final, except for a certificate error. That is an OSError
+            # too, and may be temporary.
             is_final = isinstance(error, ValueError) and not isinstance(error, OSError)
             outcome = Outcome.REJECTED if is_final else Outcome.FAILED
-            cause = type(error).__name__  # Its text can repeat the URL's secrets.
+            # The error's own text could reveal secrets in the URL.
+            cause = type(error).__name__
         self._metrics.attempts.labels(outcome).inc()
         now = time.monotonic()
         if outcome != Outcome.DELIVERED and now >= self._next_warning[outcome]:

@@ -91,5 +91,5 @@ def endpoint(base: URL, name: str) -> URL:
 
 
 def for_log(url: URL) -> str:
-    """Quoted, and without the user, password or query, which may hold secrets."""
+    """The URL quoted, without the user, password or query, which may hold secrets."""
     return repr(f"{url.scheme}://{url.host_port_subcomponent}{url.raw_path}")

@@ -1,4 +1,4 @@
-"""The trace that a validation leaves: one log line, and metrics.
+"""What is recorded of each validation: one log line, and metrics.
 
 The network learns a verdict only from a callback. So a validation with a callback URL
 is a "vote", and one without, such as a self-test's deliberate forgery, is a "check".
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 
 logger = init_logger(__name__)
 
-# Fraud is rare, so this many provers in a row point at the validator.
+# Fraud is rare, so votes against this many provers in a row suggest that this validator
+# is at fault.
 SUSPICIOUS_STREAK = 3
-# The network's thresholds are among the bounds. Unrelated vectors are about 1.4 apart.
+# These histogram buckets include the network's thresholds. Unrelated vectors are about
+# 1.4 apart.
 _DISTANCES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.41, 0.44, 0.6, 0.75, 1, 1.25, 1.5, 2)
 _MARGINS = (0, 0.002, 0.005, 0.01, 0.017, 0.025, 0.035, 0.05, 0.1, 0.2, 0.4, 2)
 _KINDS = ("vote", "check")
@@ -64,7 +66,8 @@ class Votes:
                 "validation_margin", "A trajectory's largest margin.", _MARGINS
             ),
         }
-        for kind in _KINDS:  # A counter that starts at 1 shows no increase.
+        # Start every series at 0, or Prometheus would miss its first increase.
+        for kind in _KINDS:
             for verdict in Verdict:
                 self._verdicts.labels(kind, verdict)
             for outcome in _OUTCOMES:
@@ -72,7 +75,7 @@ class Votes:
             for gaps in self._gaps.values():
                 gaps.labels(kind)
         self._accused: set[str] = set()
-        """The provers voted against since the last vote for one."""
+        """The provers that this node has voted fraud since its last vote of honest."""
 
     def record(self, job: "Job", task: asyncio.Task[dict[str, Any]]) -> None:
         """Call it when any job's task is done."""

@@ -1,7 +1,7 @@
-"""Ask `Access` for the engine, and refuse in PoC's terms.
+"""Ask `Access` whether PoC may use the served weights, and raise PoC's errors if not.
 
-No switch begins while a round or job exists, so what holds as it starts holds to its
-end.
+No weight switch (see `vllm.perturb`) begins while a round or job exists, so the weights
+that either starts on stay until it ends.
 """
 
 from http import HTTPStatus
@@ -29,7 +29,7 @@ class ServedWeights:
             raise PocError(HTTPStatus.CONFLICT, cause) from None
 
     async def settle(self) -> dict[str, str]:
-        """Wait out a switch. Returns the fields that mark a result as perturbed."""
+        """Wait out a weight switch. Returns the fields that mark perturbed results."""
         try:
             await self.access.admit(Use.JOB)
         except GracefulHTTPError as error:
