@@ -1,4 +1,4 @@
-"""`vllm poc calibrate`."""
+"""`vllm poc calibrate`: recommend a test that tells honest hosts from cheating ones."""
 
 from argparse import Namespace
 from contextlib import suppress
@@ -66,7 +66,7 @@ def _sample(paths: list[Path], kind: str, given: Challenge) -> Sample:
 
 
 def _check_alike(samples: list[Sample]) -> None:
-    """Blocks and keys may differ, but a threshold holds for one shape only."""
+    """Block hashes and keys may differ, but a threshold holds for one `_SHAPE` only."""
     if len({sample.challenge.decode for sample in samples}) > 1:
         raise CommandError("the files are for different schemes, prefill and decode")
     for name in (*_SHAPE, "model"):

@@ -77,7 +77,7 @@ class Setting:
 
     @property
     def num_gpus(self) -> int:
-        """Those of one replica."""
+        """The GPUs that one replica of the server needs."""
         product = 1
         for name in _PARALLELISM:
             text = " ".join(self.flags.get(name, "1"))
@@ -93,7 +93,7 @@ class Setting:
 class Machine:
     name: str
     num_gpus: int
-    """On a CPU, the processes that stand in for them."""
+    """On a CPU, this is the number of processes that stand in for GPUs."""
     capability: int | None
     """The major number of the GPUs' compute capability; None on a CPU."""
 
@@ -119,7 +119,8 @@ def _layouts(num_gpus: int, usual: int) -> Iterator[Setting]:
     """Replicas of the usual size come first, since the model is known to fit those."""
     sizes = [size for size in range(1, num_gpus + 1) if num_gpus % size == 0]
     for size in sorted(sizes, key=lambda size: max(size / usual, usual / size)):
-        # Attention heads divide among a power of two.
+        # The tensor-parallel size must divide the attention heads, so only powers of
+        # two are tried.
         for tensor in dict.fromkeys((size & -size, 1, min(size & -size, 2))):
             yield layout(tensor, size // tensor)
 
@@ -127,7 +128,7 @@ def _layouts(num_gpus: int, usual: int) -> Iterator[Setting]:
 def changes(
     machine: Machine, base: Setting, network: str | None, decode: bool
 ) -> list[Setting]:
-    """Those likely to gain most come first, in case the budget ends early."""
+    """The changes to try, likeliest gains first, in case the time runs out."""
     if (capability := machine.capability) is None:
         texts = [f"POC_STEP_TOKENS={tokens}" for tokens in _CPU_STEP_TOKENS]
     else:
@@ -136,7 +137,7 @@ def changes(
             () if network in ("deepseek", "glm") else _ATTENTION_BACKENDS,
         )
         texts = [
-            # A graph that is smaller than the batch halves the rate.
+            # A CUDA graph that is smaller than the batch halves the rate.
             f"--max-num-seqs {count} -cc.max_cudagraph_capture_size {count}"
             for count in _DECODE_SEQUENCES
             if decode

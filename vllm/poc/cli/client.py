@@ -1,4 +1,4 @@
-"""A server's PoC routes, with every failure as one line."""
+"""A client of a server's PoC routes. Every failure becomes a one-line error."""
 
 import json
 import math
@@ -27,7 +27,7 @@ from vllm.poc.validation import StatTest
 
 POW = "/api/v1/pow"
 MANAGER_POW = "/api/v1/inference/pow"
-"""Where the node manager serves them, passing each job to one of its replicas."""
+"""Where the network's node manager serves them. It passes each job to one replica."""
 CONTROL_SECONDS = 20
 WORK_SECONDS = 3600
 MAX_JOB_NONCES = 4096
@@ -35,7 +35,8 @@ CLEAR_GAIN = 1.3
 """A ratio of two rates that is more than noise."""
 _FIRST_JOB_NONCES = 8
 _SHORT_JOB_SECONDS = 2
-# The manager gives a call 60 s, so a job that took this long must not be doubled.
+# The node manager ends a call after 60 s, so a job that took this long must not be
+# doubled in size.
 _MANAGER_JOB_SECONDS = 20
 
 Reply = dict[str, Any]
@@ -51,7 +52,7 @@ class Refused(CommandError):
 
 
 def _unwrapped(text: Any) -> Reply | None:
-    """An error's JSON object. The manager wraps a replica's, as text, in its own."""
+    """An error's JSON object. The node manager puts a replica's in its own `detail`."""
     with suppress(ValueError, TypeError):
         if isinstance(reply := json.loads(text), dict):
             return _unwrapped(reply.get("detail")) or reply
@@ -90,7 +91,8 @@ def work(challenge: Challenge, batch_size: int | None) -> dict[str, Any]:
     }
     if challenge.decode:
         params |= {"decode": True, "max_tokens": challenge.max_tokens}
-        batch_size = batch_size or 0  # As on the network: decoding needs wide batches.
+        # 0 lets the engine choose, as on the network. Decoding needs wide batches.
+        batch_size = batch_size or 0
     return {
         "block_hash": challenge.block_hash,
         "block_height": 0,
@@ -165,7 +167,7 @@ class Client:
     async def call_if_served(
         self, path: str, body: Any = None, *, needs: str, seconds: float = 0
     ) -> Reply | None:
-        """None for a 404, as from a manager that does not pass the route on."""
+        """Like `call`, but None for a 404, as from a node manager without the route."""
         try:
             return await self.call(path, body, needs=needs, seconds=seconds)
         except Refused as error:
@@ -181,7 +183,8 @@ class Client:
         try:
             return await call(body)
         except Refused as error:
-            # No trajectory depends on k_dim, but a server may insist on its own.
+            # The decode scheme does not use k_dim, but a server may insist on its own
+            # value, so the call is repeated with that.
             match body["params"], error.reply.get("detail"):
                 case {"decode": True}, {"fields": ["k_dim"], "deployed": {"k_dim": k}}:
                     return await call(body | {"params": body["params"] | {"k_dim": k}})
@@ -199,7 +202,7 @@ class Client:
         return reply["vllm_version"] if reply else "behind a node manager"
 
     async def metric(self, name: str) -> float:
-        """0 if the server does not show it."""
+        """A metric's total, or 0 if the server does not show it."""
         try:
             families = text_string_to_metric_families(await self.text("/metrics"))
             return sum(s.value for f in families for s in f.samples if s.name == name)
@@ -215,14 +218,16 @@ class Client:
         return replace(challenge, model=models["data"][0]["id"])
 
     async def _job(self, body: dict[str, Any], needs: str) -> Reply:
-        # A waited-for job ends with its connection, so none outlives the command.
+        # A job with `wait` is cancelled when its connection closes, so none outlives
+        # the command.
         body = body | {"wait": True}
         try:
             return await self.submit(
                 "generate", body, needs=needs, seconds=WORK_SECONDS
             )
         except Refused as error:
-            # To the server that is a failure, but this job is one part of our work.
+            # The server fails a job in which no nonce was finite. But this job is only
+            # a part of the command's work, so its nonces count as excluded.
             if error.reply.get("reason") != "not_finite":
                 raise
         nothing = {"artifacts": [], "n_total": 0, "n_mismatch": 0, "per_nonce": []}
@@ -262,7 +267,7 @@ async def connect(
 ) -> AsyncIterator[Client]:
     async with aiohttp.ClientSession(
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-        # A kept connection can close under a POST, which is not retried.
+        # The server may close an idle connection under a POST, which is not retried.
         connector=aiohttp.TCPConnector(force_close=True),
     ) as session:
         client = Client(url, session)
@@ -274,7 +279,7 @@ async def connect(
 def in_jobs(
     nonces: Sequence[int], size: int = _FIRST_JOB_NONCES, max_seconds: float = math.inf
 ) -> Iterator[list[int]]:
-    """Jobs short enough to show progress, growing while that makes them faster."""
+    """Cut `nonces` into jobs: small to show progress, growing while that is faster."""
     remaining, best_rate = iter(nonces), 0.0
     while job := list(islice(remaining, size)):
         start = time.perf_counter()

@@ -1,4 +1,7 @@
-"""`vllm poc compare`. The first file plays the validator."""
+"""`vllm poc compare`: judge one file of artifacts against another, with no server.
+
+The first file plays the validator.
+"""
 
 from argparse import Namespace
 from typing import Any
@@ -37,7 +40,11 @@ def _first_difference(a: str, b: str) -> int:
 
 
 def _chains(args: Namespace, pair: Pair, test: StatTest) -> Report:
-    """Equal chains have no margin, so the unequal ones bound the mismatches."""
+    """Compare decode-scheme files, which hold points but no margins.
+
+    Equal chains of points cannot mismatch, so the number of unequal ones is an upper
+    bound on the mismatches.
+    """
     if args.plot:
         raise CommandError(f"there are no distances to plot: {NO_MARGINS}")
     ours, theirs = pair.reference.answers, pair.claimed.answers

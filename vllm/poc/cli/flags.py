@@ -21,7 +21,7 @@ _SHORT = {
 }
 _NESTED = ("--attention-config", "--compilation-config", "--kernel-config")
 _FLAG = re.compile(r"(--?[A-Za-z][\w-]*)((?:\.[^=]*)?)(?:=(.*))?", re.DOTALL)
-# These say where and as what a server runs, and not how it computes.
+# These flags say where and under what name a server runs, and not how it computes.
 _INCIDENTAL = re.compile(
     r"(model|model_tag|served_model_name|host|port|api_key|api_server_count"
     r"|worker_extension_cls|enable_(poc|replay)|gonka_poc_.*|additional_config.*)"

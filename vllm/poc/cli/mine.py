@@ -1,4 +1,7 @@
-"""`vllm poc mine`. However it ends, its round is stopped and what arrived is saved."""
+"""`vllm poc mine`: mine nonces on a server, and save their artifacts to a file.
+
+However the command ends, its round is stopped and what has arrived is saved.
+"""
 
 import asyncio
 import ipaddress
@@ -110,7 +113,7 @@ class Miner:
             except BaseException:
                 try:
                     await round_.finish()
-                except CommandError as second:  # It must not hide the first.
+                except CommandError as second:  # This must not hide the first error.
                     tell("error", str(second))
                 raise
             await round_.finish()
@@ -126,7 +129,8 @@ class Miner:
                 answers, reply = await self._client.generate(
                     self._challenge, job, args.batch_size
                 )
-                if not answers and self.answers:  # None of this job's was finite.
+                # No nonce of this job gave a finite result.
+                if not answers and self.answers:
                     continue
                 if not answers:
                     raise CommandError("the model gave no finite result for any nonce")
@@ -187,11 +191,12 @@ async def _mine(args: Namespace) -> Report:
         challenge = await client.with_model(Challenge.of(args))
         args.dist_threshold = verdicts.stat_test(args, (), challenge).dist_threshold
         if client.is_manager and not args.no_round:
-            # Its round would run on every replica, and it does not say whose that is.
+            # A node manager would start the round on every replica, and its status does
+            # not say whose round is running.
             tell("note", f"{client.name} is a node manager, so jobs do the mining")
             args.no_round = True
         miner = Miner(args, client, challenge)
-        # Until the file is written, so that a second Ctrl-C loses nothing either.
+        # Catch signals until the file is written, so a second Ctrl-C loses nothing.
         with on_signals(miner.interrupted.set):
             try:
                 await (miner.with_jobs() if args.no_round else miner.with_round())

@@ -1,6 +1,6 @@
 """The Gonka network's models, and the test that it applies to each.
 
-Its governance can move these figures, so a flag for any one of them wins.
+The network's governance can change these figures, so a flag overrides each of them.
 """
 
 from argparse import Namespace
@@ -40,7 +40,7 @@ def recognise(model: str | None) -> str | None:
 
 
 def advise(args: Namespace, models: Iterable[str | None]) -> None:
-    """Name `--network` if the command would otherwise apply another model's test."""
+    """Suggest `--network` if a known model would be judged by another test."""
     names = [field.name for field in fields(StatTest) if field.name in args]
     chosen = getattr(args, "network", None)
     if chosen is None and all(getattr(args, n) is not None for n in names):

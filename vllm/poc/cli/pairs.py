@@ -13,7 +13,8 @@ from vllm.poc.cli.recording import Challenge, Recording, flag
 from vllm.poc.cli.report import CommandError, progress, tell
 from vllm.poc.validation import distances
 
-# Vectors for another block or key are about 1.4 apart; another model's are nearer.
+# Vectors for another block hash or key are about 1.4 apart. Those of another model, for
+# the same challenge, are nearer.
 _UNRELATED_MEDIAN = 1.2
 
 
@@ -45,10 +46,10 @@ def _span(recording: Recording) -> str:
 @dataclass(frozen=True)
 class Pair:
     reference: Recording
-    """Plays the validator."""
+    """The recording that plays the validator."""
     claimed: Recording
     nonces: list[int]
-    """Those in both."""
+    """The nonces that both recordings have."""
 
     @classmethod
     def read(cls, paths: Sequence[Path], given: Challenge, any_model: bool) -> Self:
@@ -75,7 +76,7 @@ class Pair:
 
     @cached_property
     def distances(self) -> np.ndarray:
-        """NaN where the reference is malformed, else infinite where the claim is."""
+        """Distances: NaN if the reference's vector is malformed, inf if the claim's."""
         found = distances(*self.vectors)
         found[~np.isfinite(found)] = np.inf
         found[~np.isfinite(self.vectors[0]).all(-1)] = np.nan

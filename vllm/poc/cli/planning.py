@@ -1,8 +1,8 @@
 """Choose a binomial test that tells honest samples from cheating ones.
 
-A sample's share beyond a threshold is only an estimate. So the plan is made for the
-upper confidence bound of the worst honest sample, and the lower bound of the best
-hidden cheat.
+The share of a sample's nonces beyond a threshold only estimates the true mismatch rate.
+So the plan assumes the upper confidence bound of the honest sample that mismatches
+most, and the lower bound of the cheating sample that mismatches least.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,8 @@ from vllm.poc.validation import StatTest, p_value
 
 CONFIDENCE = 0.99
 MAX_SAMPLE_SIZE = 1000
-# Every number of two digits from 0.001, about float16's resolution, to 1.9.
+# Every number with two significant digits from 0.001, which is about float16's
+# resolution, to 1.9.
 THRESHOLDS = np.array(
     [float(f"{digits}e{power}") for power in range(-4, 0) for digits in range(10, 100)]
 )
@@ -30,7 +31,7 @@ class Plan:
     honest_rate: float
     """An honest nonce mismatches at most this often."""
     cheating_rate: float
-    """A cheating one at least this often."""
+    """A cheating host's nonce mismatches at least this often."""
 
     @property
     def cutoff(self) -> int:
@@ -49,7 +50,7 @@ class Plan:
 
 
 def _upper_bound(hits: np.ndarray, trials: int) -> np.ndarray:
-    """Clopper and Pearson's, one-sided."""
+    """The one-sided Clopper-Pearson upper bound on a rate."""
     bound = beta.ppf(CONFIDENCE, hits + 1, np.maximum(trials - hits, 1))
     return np.where(hits < trials, bound, 1.0)
 
@@ -59,7 +60,7 @@ def _num_within(sample: np.ndarray) -> np.ndarray:
 
 
 def _rounded_up(rates: np.ndarray) -> np.ndarray:
-    """To two digits, so that it can be typed."""
+    """Round up to two significant digits, so that a rate is easy to type."""
     scale = 10.0 ** (1 - np.floor(np.log10(rates)))
     return np.minimum(np.ceil(rates * scale) / scale, 1)
 
@@ -71,26 +72,29 @@ def plan(
     max_missed_fraud: float,
     p_mismatch: float | None = None,
 ) -> Plan | None:
-    """The plan with the smallest sample, or None if the two do not separate."""
+    """The plan with the smallest sample, or None if no test tells the two apart."""
     high = np.max([_upper_bound(len(s) - _num_within(s), len(s)) for s in honest], 0)
     low = np.min([1 - _upper_bound(_num_within(s), len(s)) for s in cheating], 0)
     allowed = (
         _rounded_up(high) if p_mismatch is None else np.full_like(high, p_mismatch)
     )
-    # With honest hosts within p_mismatch, fraud_threshold bounds false accusations.
+    # `fraud_threshold` bounds false accusations only if honest hosts mismatch no more
+    # often than `p_mismatch`.
     usable = (high <= allowed) & (allowed < low)
     thresholds, high, low, allowed = (
         values[usable] for values in (THRESHOLDS, high, low, allowed)
     )
     for size in range(1, MAX_SAMPLE_SIZE + 1) if usable.any() else ():
-        # `fraud_cutoff` for every threshold at once. An equal p-value is not fraud.
+        # This is `fraud_cutoff` for every threshold at once. A p-value equal to
+        # `fraud_threshold` is not fraud.
         cutoffs = binom.isf(fraud_threshold, size, allowed) + 1
         cutoffs += p_value(cutoffs, size, allowed) >= fraud_threshold
         missed = binom.cdf(cutoffs - 1, size, low)
         if (missed <= max_missed_fraud).any():
             wrong = missed + p_value(cutoffs, size, high)
             wrong[missed > max_missed_fraud] = np.inf
-            # Thresholds in a gap between the samples tie; its middle leaves most room.
+            # All thresholds in a gap between the samples do equally well. The one in
+            # the middle leaves the most room on both sides.
             [best] = np.nonzero(wrong == wrong.min())
             middle = (thresholds[best[0]] + thresholds[best[-1]]) / 2
             i = best[np.abs(thresholds[best] - middle).argmin()]

@@ -1,4 +1,4 @@
-"""What `vllm poc selftest --reference` adds: the server beside a trusted file."""
+"""The checks of `vllm poc selftest --reference`: the server against a trusted file."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -21,7 +21,10 @@ class Findings:
 
 
 def _flavour(launch: Reply | None) -> Check:
-    """A server that does not tell is taken to run from this command's own install."""
+    """Fail if the CPU build runs on a machine with a GPU.
+
+    A server without `/v1/poc/launch` is assumed to run from this command's own install.
+    """
     if launch is None:
         subject, is_cpu = "this command's install", hardware.is_cpu_flavour()
         has_gpu = hardware.has_gpu()
@@ -47,7 +50,7 @@ def _flag_rows(differences: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
 
 
 async def run(client: Client, recording: Recording, test: StatTest) -> Findings:
-    """Differing flags fail nothing: they are where to look if the artifacts do."""
+    """Flags that differ are only reported, as the place to look if artifacts differ."""
     launch = await client.launch()
     checks = {"flavour": _flavour(launch)}
     if not checks["flavour"].passed:  # On a CPU, a real model would take days.

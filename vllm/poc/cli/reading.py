@@ -131,7 +131,8 @@ def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Record]
     num_skipped, conflict = 0, ""
     for record in _records(path):
         own = _header(path, record)
-        if given.model is not None:  # Only a name, which differs between servers.
+        # `--model` overrides the file's name for it, as names differ between servers.
+        if given.model is not None:
             own.pop("model", None)
         if names := [k for k in wanted if own.get(k, wanted[k]) != wanted[k]]:
             name = names[0]
@@ -161,7 +162,8 @@ def _with_shape(
     if decode:
         name, shape = "max_tokens", stated.max_tokens
         shapes = Counter(len(chain) - 1 for chain in answers.values() if chain)
-        stated = replace(stated, k_dim=None, poc_stronger_rng=None)  # No part in it.
+        # The decode scheme uses neither of these.
+        stated = replace(stated, k_dim=None, poc_stronger_rng=None)
     else:
         name, shape = "k_dim", stated.k_dim
         # Base64 has 6 bits to a character, and a value has 16.
@@ -182,7 +184,7 @@ def _with_shape(
 
 
 def _checked(path: Path, remarks: Record) -> Record:
-    """No artifact depends on a remark, so a malformed one is only left out."""
+    """Check the optional fields. No artifact needs one, so a bad one is left out."""
     found = {}
     for name, value in remarks.items():
         try:

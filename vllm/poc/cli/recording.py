@@ -57,7 +57,7 @@ def has_points(artifact: dict[str, Any]) -> bool:
 
 
 def answer_of(artifact: dict[str, Any], decode: bool) -> str:
-    """What is malformed stays so: it is the prover's mismatch, not an error."""
+    """An artifact's answer. A malformed one is kept as a mismatch, not an error."""
     if not decode:
         vector = artifact.get("vector_b64")
         return vector if isinstance(vector, str) else ""
@@ -75,7 +75,7 @@ def answers_of(received: Iterable[dict[str, Any]], decode: bool) -> Answers:
 
 
 def as_artifact(nonce: int, answer: str, decode: bool) -> dict[str, Any]:
-    """In the form that a server takes."""
+    """An answer as an artifact, in the form that a server takes."""
     if not decode:
         return {"nonce": nonce, "vector_b64": answer}
     points = [_POINTS.get(digit, _BAD_POINT) for digit in answer]
@@ -93,9 +93,9 @@ class Recording:
     challenge: Challenge
     answers: Answers
     dist_threshold: float | None = None
-    """What its author suggests. A prover must not choose its own test."""
+    """The file's suggestion. It is only advice: a prover must not choose its test."""
     stat_test: StatTest | None = None
-    """The whole test that its author suggests."""
+    """The whole test that the file suggests."""
     additional_args: tuple[str, ...] = ()
     """The flags of the server that made it."""
 

@@ -14,7 +14,7 @@ from vllm.poc.cli.recording import Challenge, Recording
 from vllm.poc.cli.report import CommandError, progress
 from vllm.poc.validation import StatTest, distances, p_value
 
-# Enough to fill a GPU's step, since large batches can choose other kernels.
+# The first job should fill a GPU's step, since large batches can run other kernels.
 _FIRST_JOB_NONCES = 64
 
 
@@ -37,7 +37,11 @@ def stat_test(args: Namespace, recording: Recording) -> StatTest:
 
 @dataclass(frozen=True)
 class Standing:
-    """Judged as the network's sample would be, whatever the size of the file."""
+    """A server's result against a reference.
+
+    Its share of mismatches is judged as if in a sample of the network's size, whatever
+    the size of the file.
+    """
 
     gaps: np.ndarray
     """A distance, or a largest margin, for each nonce that the server computed."""
@@ -67,7 +71,7 @@ class Standing:
 
     @property
     def lowest_threshold(self) -> float | None:
-        """The lowest that would still pass; None if too many artifacts are broken."""
+        """The lowest threshold that passes; None if too many artifacts are broken."""
         num_allowed = -(-self._cutoff * len(self.gaps) // networks.SAMPLE_SIZE) - 1
         gap = np.sort(self.gaps)[max(len(self.gaps) - 1 - num_allowed, 0)]
         return float(gap) if np.isfinite(gap) else None
@@ -116,7 +120,7 @@ async def _gaps(
         claimed = {nonce: recording.answers[nonce] for nonce in nonces}
         reply = await client.validate(challenge, claimed, test)
         return [row["mismatch_margin_max"] for row in reply.get("per_nonce", ())]
-    # A validation of vectors tells no distances, so they are measured here.
+    # The server's validation reports no distances, so they are measured here.
     answers, _ = await client.generate(challenge, nonces, 0)
     ours = replace(recording, answers=answers).vectors(answers)
     return distances(ours, recording.vectors(answers)).tolist()

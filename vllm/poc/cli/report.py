@@ -36,9 +36,9 @@ class Check:
 @dataclass(frozen=True)
 class Report:
     fields: dict[str, Any]
-    """For `--json`."""
+    """What `--json` prints."""
     rows: Rows
-    """The same for people, as titles and texts."""
+    """What is printed otherwise, as titles and texts."""
     exit: Exit = Exit.PASS
 
     def show(self, as_json: bool) -> None:

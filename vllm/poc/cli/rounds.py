@@ -28,8 +28,8 @@ class Round:
     def __init__(self, client: Client, body: dict[str, Any], received: Answers) -> None:
         self._client = client
         self._received = received
-        # /stop ends anyone's round. The height changes no artifact and /status echoes
-        # it, so a random one tells this round from any other.
+        # /stop would end another client's round too, so this one needs a tag. A random
+        # block height serves: it changes no artifact, and /status echoes it.
         self._tag = secrets.randbits(31)
         self._body = body | {"block_height": self._tag}
         self._may_be_running = False
@@ -42,14 +42,15 @@ class Round:
                 f"{self._client.name} has unfinished jobs, which ending a round would "
                 "cancel; wait for them, or give --no-round"
             )
-        self._may_be_running = True  # Also if the reply is lost.
+        self._may_be_running = True  # Set first, in case the reply is lost.
         try:
             await self._client.submit("init/generate", self._body, needs="status")
         except Refused as error:
             # A proxy's 5xx does not say what the server did.
             self._may_be_running = error.status >= HTTPStatus.INTERNAL_SERVER_ERROR
-            # Jobs run beside a round and on perturbed weights. Only a conflict over
-            # params, whose detail is an object, would refuse them too.
+            # Jobs can run beside a round and on perturbed weights, so suggest them.
+            # Only a conflict over `params`, whose detail is an object, would refuse
+            # jobs too.
             is_about_params = isinstance(error.reply.get("detail"), dict)
             if error.status == HTTPStatus.CONFLICT and not is_about_params:
                 raise CommandError(f"{error} (--no-round mines with jobs)") from None
@@ -107,7 +108,8 @@ class Round:
             async with asyncio.timeout(LAST_CALLBACK_SECONDS):
                 while len(self._received) < self.num_mined:  # noqa: ASYNC110
                     await asyncio.sleep(POLL_SECONDS / 10)
-        await asyncio.sleep(POLL_SECONDS)  # For those mined since the last /status.
+        # Wait for the nonces that were mined since the last /status.
+        await asyncio.sleep(POLL_SECONDS)
         if len(self._received) < self.num_mined:
             raise CommandError(
                 f"only {len(self._received)} of {self.num_mined} artifacts arrived: "

@@ -1,4 +1,7 @@
-"""`vllm poc selftest`. It uses only waited-for jobs, so it stops nobody's work."""
+"""`vllm poc selftest`: check that a running server mines and validates correctly.
+
+It starts no round and never calls /stop, so it cancels no other client's work.
+"""
 
 import asyncio
 import time
@@ -86,7 +89,7 @@ class SelfTest:
         return Recording("", self._challenge, answers).vectors(answers)
 
     def _tolerates(self, n_mismatch: int) -> bool:
-        # Stricter than the binomial test, which a few nonces pass too easily.
+        # This is stricter than the binomial test, which a few nonces pass too easily.
         return n_mismatch <= self._test.p_mismatch * len(self._nonces)
 
     async def _agreement(self, answers: Answers) -> Check:
@@ -109,7 +112,7 @@ class SelfTest:
     async def prepare(self) -> None:
         if launch := await self._client.launch():
             self._ignores_batch_size = launch["profile"]
-        # Twice, as a cached prefix may round differently from a computed one.
+        # Chat runs twice, as a cached prefix may round differently from a computed one.
         self._chats = [await self._chat(), await self._chat()]
         self._reference = await self._mine(1)
 
@@ -162,7 +165,8 @@ class SelfTest:
             start = time.perf_counter()
             await self._generate(range(count), batch_size)
             elapsed = time.perf_counter() - start
-            # The engine's own limit shows only in the rate, which then stops rising.
+            # With batch size 0 the engine chooses, and its batch is known to be full
+            # only when the rate stops rising.
             is_full = batch_size > 0 or count / elapsed < CLEAR_GAIN * last_rate
             is_last = count >= MAX_JOB_NONCES or elapsed > self._client.max_job_seconds
             if is_last or (is_full and elapsed >= seconds / 2):

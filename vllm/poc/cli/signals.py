@@ -10,7 +10,8 @@ from contextlib import contextmanager
 def on_signals(handler: Callable[[], object]) -> Iterator[None]:
     loop = asyncio.get_running_loop()
     signals = [signal.SIGINT, signal.SIGTERM]
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+    # Under nohup, SIGHUP is ignored and must stay so.
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
         signals.append(signal.SIGHUP)
     before = {number: signal.getsignal(number) for number in signals}
     for number in signals:

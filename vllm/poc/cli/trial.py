@@ -60,9 +60,11 @@ async def serving(
     command += [*flags.words(setting.flags), "--host=127.0.0.1", f"--port={port}"]
     ours = {
         "VLLM_API_KEY": api_key,
-        # A trajectory must be checked by the kernels that mine, not by a prefill.
+        # The trial must test the decode kernels that mine. One-pass validation would
+        # run the prefill kernels instead.
         "POC_DECODE_VALIDATION": "stepwise",
-        "PYTHONSAFEPATH": "1",  # A `vllm` in the working directory must not win.
+        # A `vllm` folder in the working directory must not shadow the installed one.
+        "PYTHONSAFEPATH": "1",
     }
     with log.open("wb") as file:
         process = subprocess.Popen(  # noqa: ASYNC220
@@ -88,8 +90,9 @@ async def nonces_per_minute(
 ) -> float:
     """The rate of a real round, up to the last nonce that it finished in time.
 
-    Decode nonces finish in waves, so a count at a fixed time would favour one batch
-    size by luck. A round that has finished none in time runs on until it has.
+    The decode scheme's nonces finish in large groups, so a count at a fixed time would
+    favour one batch size by luck. A round that has finished none in time runs on until
+    it has.
     """
     await client.submit("init/generate", work(challenge, None), needs="status")
     start = time.monotonic()

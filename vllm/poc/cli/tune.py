@@ -1,7 +1,8 @@
-"""`vllm poc tune`: a greedy search, since one start of a real model takes minutes.
+"""`vllm poc tune`: search for the server settings that mine fastest.
 
-Each change is tried on top of the best setting so far, and kept if it is faster and
-its artifacts pass. The list is gone through again until no change gains.
+The search is greedy, since one start of a real model takes minutes. Each change is
+tried on top of the best setting so far, and kept if it is faster and its artifacts
+pass. The list is gone through again until no change gains.
 """
 
 import asyncio
@@ -24,22 +25,22 @@ from vllm.poc.cli.signals import on_signals
 from vllm.version import __version__
 
 MIN_GAIN = 1.02
-"""Anything less may be noise, and is not worth a change to a working node."""
+"""A smaller speed-up may be noise, and is not worth a change to a working node."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     log: str
     nonces_per_minute: float | None = None
-    """Of one replica; None if the setting is discarded."""
+    """The rate of one replica, or None if the setting is discarded."""
     evidence: str = ""
     is_error: bool = False
-    """It was discarded without a verdict on its artifacts."""
+    """Whether an error discarded the setting before its artifacts were judged."""
 
 
 @dataclass
 class State:
-    """What a run leaves for the next."""
+    """What a run saves, so that the next can resume from it."""
 
     subject: dict[str, Any]
     """All that an outcome depends on, other than its setting."""
@@ -113,7 +114,7 @@ class Tuner:
         self._state = State.load(self._path, subject)
         writing.check_writable(self._path)
         self.tried: dict[str, Setting] = {}
-        """In order, those of an earlier run included."""
+        """The settings tried, in order, with those of an earlier run."""
 
     def num_replicas(self, setting: Setting) -> int:
         return self.machine.num_gpus // setting.num_gpus
@@ -122,7 +123,7 @@ class Tuner:
         return self._state.outcomes[str(setting)]
 
     def rate(self, setting: Setting) -> float:
-        """Of the whole machine; 0 if the setting is discarded or untried."""
+        """The whole machine's rate, or 0 if the setting is discarded or untried."""
         if str(setting) not in self.tried:
             return 0
         return self.num_replicas(setting) * (
@@ -198,7 +199,7 @@ class Tuner:
 
 
 async def _search(tuner: Tuner, seconds: float) -> bool:
-    """Whether it ended by itself, and not by the budget or a signal."""
+    """Run the search. False if the time budget or a signal cut it short."""
     search = asyncio.create_task(tuner.search())
     with on_signals(search.cancel):
         await asyncio.wait([search], timeout=seconds)

@@ -1,4 +1,4 @@
-"""`vllm poc validate`. The server decides each nonce, as it does for the network."""
+"""`vllm poc validate`: have a server judge a file of artifacts, as for the network."""
 
 import asyncio
 import random
@@ -49,7 +49,7 @@ def _merge(replies: list[Reply], test: StatTest) -> dict[str, Any]:
 async def _distances(
     client: Client, recording: Recording, nonces: list[int]
 ) -> dict[int, float | None]:
-    """A validation tells no distances, so a few nonces are computed again."""
+    """The server reports no distances, so these nonces are computed again for them."""
     if not (nonces := [nonce for nonce in nonces if nonce >= 0]):
         return {}
     answers, _ = await client.generate(recording.challenge, nonces)

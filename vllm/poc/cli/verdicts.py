@@ -1,4 +1,4 @@
-"""The binomial test, and how its evidence reads."""
+"""The binomial test, and the text that reports its evidence."""
 
 from argparse import Namespace
 from bisect import bisect_left
@@ -24,7 +24,7 @@ def stat_test(
     challenge: Challenge | None = None,
     default: StatTest | None = None,
 ) -> StatTest:
-    """A flag beats `--network`, which beats the default."""
+    """The test to apply. A flag overrides `--network`, which overrides the default."""
     challenges = [challenge] if challenge else [r.challenge for r in recordings]
     test = default or StatTest()
     if getattr(args, "network", None):
@@ -58,7 +58,7 @@ def fraud_cutoff(n_total: int, test: StatTest) -> int:
 
 
 def summary(values: np.ndarray) -> dict[str, float] | None:
-    """The mean and quantiles of those that are finite."""
+    """The mean and quantiles of the finite values."""
     values = values[np.isfinite(values)]
     if not len(values):
         return None

@@ -33,7 +33,7 @@ def check_writable(path: Path) -> None:
 def atomically(path: Path) -> Iterator[IO[bytes]]:
     with _explained(path):
         target = path.resolve()
-        # Not from tempfile, whose files only their owner can read.
+        # `tempfile` is not used, because only their owner can read its files.
         partial = target.with_name(f".{secrets.token_hex(8)}.partial")
         try:
             with partial.open("xb") as file:
