@@ -31,7 +31,7 @@ class Flags(Generic[ConfigT]):
         return {name: os.environ[v] for name, v in named if os.environ.get(v)}
 
     def build(self, flags: dict[str, Any], others: dict[str, Any]) -> ConfigT:
-        """`flags` beat `others`. An error names the flag or variable at fault."""
+        """`flags` override `others`. An error names the flag or variable at fault."""
         try:
             return self.config(**others | flags)
         except ValidationError as error:

@@ -1,5 +1,7 @@
-"""What `VLLM_POC_PROFILE=gonka` makes of a launch that was written for the network's
-own engine, so that one node configuration starts either engine.
+"""How `VLLM_POC_PROFILE=gonka` (the profile) adapts the server's arguments.
+
+Hosts write their launch commands for the Gonka network's own build of vLLM. The profile
+accepts those commands here too, so one node configuration starts either engine.
 """
 
 import argparse
@@ -33,8 +35,8 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
         return
     parser.add_argument("--gonka-poc-block-prefixes", nargs="*", help=argparse.SUPPRESS)
 
-    # Once parsed, a `false` that the host wrote looks the same as the default, so the
-    # flag's text is kept too.
+    # After parsing, a `sparse_mla_force_mqa: false` that the host wrote looks the same
+    # as the default. The flag's text is kept too, to tell the two apart.
     action: Any = parser._option_string_actions["--attention-config"]
     parse = action.type
     texts: list[str] = []
@@ -82,8 +84,9 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
 def choose_kernels(config: "VllmConfig") -> None:
     """Give GLM the prefill kernels that the network's validators run.
 
-    The newer ones round differently, which more than doubles the decode points that
-    differ from theirs. A setting of the host's own stands.
+    This release's default kernels round differently, which more than doubles the number
+    of the decode scheme's points that differ from the validators'. A setting that the
+    host gave is kept.
     """
     extra = config.additional_config
     if not (under_profile() and isinstance(extra, dict)):

@@ -1,7 +1,8 @@
 """Proof of Compute's settings and their flags.
 
-A flag beats its `POC_*` variable, which beats the profile, which beats the default.
-This stands outside `vllm.poc`, which loads only when PoC is enabled.
+A flag overrides its `POC_*` variable, which overrides the profile
+(`VLLM_POC_PROFILE=gonka`), which overrides the default. This module is outside
+`vllm.poc` because that package loads only when PoC is enabled.
 """
 
 import argparse
@@ -26,7 +27,8 @@ MAX_DECODE_STEPS = 4096
 Count = Annotated[int, Field(ge=1)]
 Seconds = Annotated[float, Field(gt=0, le=86_400)]
 
-# The names that hosts already use. Any other setting's variable is POC_ and its name.
+# These variables keep the names that the network's hosts already use. Any other
+# setting's variable is `POC_` and its name in capitals.
 _NETWORK_VARIABLES = {
     "batch_size": "POC_BATCH_SIZE_DEFAULT",
     "result_ttl": "POC_GENERATE_RESULT_TTL_SEC",
@@ -61,13 +63,15 @@ class PocConfig:
     """How the decode scheme is validated: in one prefill, with doubtful nonces run
     again step by step, or only step by step."""
     decode_recheck: Annotated[float, Field(ge=0, le=100)] = 0.5
-    """A one-pass margin is doubtful within this share of the threshold, either side."""
+    """A nonce validated in one pass is run again step by step if its largest margin is
+    within this fraction of the threshold, above or below.
+    """
     max_queued_nonces: Count = 100_000
     """The most nonces in unfinished jobs; past it /generate answers 429."""
     result_ttl: Seconds = 300.0
     """Seconds for which a job's result can be polled."""
     max_result_bytes: Annotated[int, Field(ge=4096)] = 256 << 20
-    """The most bytes of stored results; past it the least recently used go."""
+    """The most bytes of stored results; past it the least recently used are dropped."""
     callback_interval: Seconds = 5.0
     """Seconds between a round's callbacks."""
     callback_timeout: Seconds = 10.0
@@ -88,7 +92,7 @@ class PocConfig:
     @field_validator("callback_allowed_hosts", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
-        """A variable holds the list as one text."""
+        """An environment variable gives the whole list as one string."""
         return value.replace(",", " ").split() if isinstance(value, str) else value
 
     @staticmethod
@@ -124,7 +128,7 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
         if kwargs["default"] is not None:
             kwargs["help"] += f" Unset, it is {kwargs['default']}."
         kwargs["help"] += f" Variable: {_VARIABLES[name]}."
-        # Left out unless given, so that a variable can stand in.
+        # An absent flag stays out of `args`, so that its variable can apply.
         kwargs["default"] = argparse.SUPPRESS
         group.add_argument(_FLAGS.flag(name), **kwargs)
     gonka.add_cli_args(parser)

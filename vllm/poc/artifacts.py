@@ -1,4 +1,8 @@
-"""Results as they travel: vectors as base64 of little-endian float16, or points."""
+"""Artifacts, which are nonces' results in the form that the network exchanges.
+
+The prefill scheme's is a vector, as base64 of little-endian float16. The decode
+scheme's is a list of points.
+"""
 
 import base64
 from collections.abc import Iterable

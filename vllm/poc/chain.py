@@ -1,7 +1,10 @@
-"""The decode scheme's mathematics: each step's point seeds the next step.
+"""The decode scheme's mathematics. "Chain" means a nonce's points, not a blockchain.
 
-Everything here maps tensors to tensors whose shapes follow from the arguments' shapes,
-and reads none of them on the host, so a CUDA graph can capture it.
+A point is the index of the codebook row, one of 16, that is nearest to a step's hidden
+state. Each point seeds the next step's input, so the steps must run in order.
+
+The functions of a step never read a tensor on the host, and the shapes of their results
+follow from their arguments' shapes, so a CUDA graph can capture them.
 """
 
 import hashlib
@@ -15,7 +18,7 @@ from vllm.poc.projection import normalize
 
 NUM_POINTS = 16
 NOT_FINITE = NUM_POINTS
-"""A miner's token for a step whose scores are not finite."""
+"""A miner emits this in place of a point when a step's scores are not finite."""
 SPHERE_DIM = 256
 CODEBOOK_PATH = Path(__file__).with_name("codebook.hex")
 _CODEBOOK_SHA256 = "2201d1093583f43f328dd4643ddf1f34737f6da8c1956395c43fd093e357e34f"
@@ -28,7 +31,7 @@ class Salt(IntEnum):
 
 
 def load_codebook(path: Path = CODEBOOK_PATH) -> torch.Tensor:
-    """`[16, 256]` float32. A line of the file is the first 16 values of a row."""
+    """`[16, 256]` float32. A line of the file has 16 values, repeated to fill a row."""
     try:
         rows = [bytes.fromhex(line) for line in path.read_text().split()]
     except ValueError:
@@ -53,12 +56,12 @@ def scores(
     """Map `[n, H]` states to `[n, 16]` float32 cosines with the codebook's points."""
     dimensions = pick(pick_seeds, hidden.shape[-1], SPHERE_DIM)
     query = normalize(normalize(hidden.float()).gather(-1, dimensions))
-    # Not a matmul, which a GPU may be told to run in TF32.
+    # A matmul is avoided because a GPU may be set to run it in TF32, which rounds.
     return (query.unsqueeze(-2) * codebook).sum(-1)
 
 
 def routing_table(num_experts: int, top_k: int) -> torch.Tensor:
-    """Row `start` holds a gate's logits when its experts begin at `start`."""
+    """Row `start` holds an MoE gate's logits for picking experts from `start` on."""
     experts = torch.arange(num_experts, device="cpu")
     ranks = (experts - experts.unsqueeze(-1)) % num_experts
     return torch.where(ranks < top_k, 100 + top_k - ranks, -10_000).float()

@@ -1,6 +1,7 @@
 """The protocol's counter-based randomness in plain torch, batched, on any device.
 
-Unsigned 32-bit words are held in int64, whose products wrap harmlessly.
+Unsigned 32-bit words are held in int64. A product may overflow, which is harmless
+because only its low 32 bits are kept.
 """
 
 import math
@@ -15,7 +16,7 @@ def _rotate_left(x: torch.Tensor, bits: int) -> torch.Tensor:
 
 
 def mix(keys: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
-    """MurmurHash3 x86_32 of one block, without the length. Arguments broadcast."""
+    """MurmurHash3 x86_32 of one block, with no length mixed in. Arguments broadcast."""
     block = (_rotate_left((keys * 0xCC9E2D51) & _MASK, 15) * 0x1B873593) & _MASK
     h = (_rotate_left(block ^ seeds, 13) * 5 + 0xE6546B64) & _MASK
     h = ((h ^ (h >> 16)) * 0x85EBCA6B) & _MASK

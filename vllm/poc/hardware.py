@@ -1,4 +1,4 @@
-"""This install's flavour, and whether its machine could do better."""
+"""Whether this is the CPU build of the fork, and whether the machine has a GPU."""
 
 import shutil
 from importlib.metadata import version
@@ -10,5 +10,5 @@ def is_cpu_flavour() -> bool:
 
 
 def has_gpu() -> bool:
-    """Asks nothing of torch, whose CPU builds see no GPU."""
+    """Torch is not asked, because its CPU builds never see a GPU."""
     return Path("/dev/nvidiactl").exists() or shutil.which("nvidia-smi") is not None

@@ -10,8 +10,8 @@ import sysconfig
 
 def main() -> None:
     os.environ["VLLM_POC_PROFILE"] = "gonka"
-    # The manager has activated its own environment, and kernels that are compiled at
-    # run time need our `ninja`.
+    # The node manager has activated its own virtual environment, but kernels that are
+    # compiled at run time need the `ninja` from ours.
     programs = sysconfig.get_path("scripts"), os.environ.get("PATH", os.defpath)
     os.environ["PATH"] = os.pathsep.join(programs)
 

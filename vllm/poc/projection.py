@@ -1,4 +1,4 @@
-"""From a nonce's last hidden state to its vector."""
+"""The prefill scheme's last stage: from a nonce's last hidden state to its vector."""
 
 import torch
 

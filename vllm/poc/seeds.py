@@ -1,4 +1,7 @@
-"""Every seed of the protocol. The strings here are consensus: never change one."""
+"""Every seed of the protocol.
+
+All nodes of the network must hash exactly these strings, so never change one.
+"""
 
 import hashlib
 import struct
@@ -29,7 +32,7 @@ def layer_seed(block_hash: str, layer: int) -> int:
 
 
 def per_nonce_block(block_hash: str, nonce: int) -> str:
-    """What `layer_seed` takes for the block hash under `per_nonce_reflection`."""
+    """Under `per_nonce_reflection`, `layer_seed` takes this for the block hash."""
     return f"{block_hash}_nonce{nonce}"
 
 

@@ -1,4 +1,8 @@
-"""A nonce's input as runs of the generator, so that any chunk can be made alone."""
+"""A nonce's input embeddings, described as slices of `gpu_random.normal`'s output.
+
+The engine may cut a prompt into chunks. Spans let a kernel make one chunk without
+making the rest.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -34,6 +38,6 @@ def input_spans(
 
 
 def row_spans(rows: torch.Tensor, seeds: torch.Tensor, width: int) -> torch.Tensor:
-    """A table of spans, made on the device: a whole generator for each of `rows`."""
+    """A table of spans, made on the device, that fills each of `rows` from its seed."""
     widths = torch.full_like(rows, width)
     return torch.stack([seeds, widths, torch.zeros_like(rows), widths, rows * width], 1)

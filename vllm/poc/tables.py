@@ -4,27 +4,29 @@ from enum import IntEnum
 
 
 class Seed(IntEnum):
-    """int64, a row for each request slot, written once as a nonce arrives."""
+    """The int64 table of seeds: a row per request slot, written as a nonce arrives."""
 
     BASE = 0
     TOKEN = 1
     PICK = 2
     REST = 3
-    """From here on: the rotation's seeds or, in the decode scheme, each gate's."""
+    """From this column on: the rotation's seeds, or the decode scheme's MoE gates'."""
 
 
 class Fed(IntEnum):
-    """int32, a row for each token of a step, padding included."""
+    """The int32 table of tokens fed to the model: a row for each, padding included."""
 
     SLOT = 0
-    """-1 in the padding."""
+    """The token's request slot, or -1 for padding."""
     STEP = 1
-    """In the decode scheme, 0 throughout the prompt. Otherwise -1."""
+    """The decode scheme's step, which is 0 throughout the prompt. It is -1 for padding
+    and in the prefill scheme.
+    """
     POSITION = 2
 
 
 class Scored(IntEnum):
-    """int32, a row for each token whose state the decode scheme scores."""
+    """The int32 table of tokens whose hidden states the decode scheme scores."""
 
     ROW = 0
     SLOT = 1
@@ -34,4 +36,4 @@ class Scored(IntEnum):
 
 
 KEEP_LOGITS = -1
-"""In place of a route's hash: the gate keeps its own logits for this token."""
+"""In place of a routing hash, this tells an MoE gate to keep its logits for a token."""

@@ -1,4 +1,8 @@
-"""The verdict on a prover's artifacts."""
+"""The verdict on a prover's artifacts: count mismatches, then apply a binomial test.
+
+The prefill scheme's vectors are compared here. `service/audit.py` finds the decode
+scheme's mismatches, and uses `tally` too.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -49,7 +53,7 @@ def p_value(n_mismatch: Any, n_total: Any, p_mismatch: Any) -> Any:
 def tally(
     nonces: Sequence[int], scorable: np.ndarray, mismatch: np.ndarray, test: StatTest
 ) -> Verdict:
-    """The binomial test, from two flags per nonce."""
+    """The binomial test, given whether each nonce could be scored and mismatched."""
     n_total, n_mismatch = int(scorable.sum()), int(mismatch.sum())
     tail = float(p_value(n_mismatch, n_total, test.p_mismatch))
     return Verdict(

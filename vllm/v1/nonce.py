@@ -1,25 +1,28 @@
 """What makes an engine request a nonce of Proof of Compute.
 
-It stands outside `vllm.poc` because upstream's request types name it, and that package
-loads only with `--enable-poc`. It is a field of the engine request and not of the
-sampling parameters, so no inference route can set it.
+This module is outside `vllm.poc` because upstream's request types refer to it, and that
+package loads only with `--enable-poc`. `NonceParams` is a field of the engine request
+and not of the sampling parameters, so no inference route can set it.
 """
 
 import msgspec
 
 
 class ChainParams(msgspec.Struct, array_like=True, frozen=True):
-    """What the decode scheme adds. Bytes, which are quick to send and to upload."""
+    """What the decode scheme adds to a nonce.
+
+    Its arrays are packed as bytes, which are quick to send and to upload.
+    """
 
     max_tokens: int
     route_seeds: list[bytes]
-    """Per pipeline stage, a uint32 for each of its gates."""
+    """Per pipeline stage, a uint32 seed for each of its MoE gates."""
     claimed: bytes = b""
     """In a validation, the prover's point for each step."""
 
 
 class NonceParams(msgspec.Struct, array_like=True, frozen=True):
-    """The API server hashes the seeds, which keeps that work off the workers."""
+    """A nonce's seeds. The API server hashes them, which spares the workers."""
 
     block_hash: str
     """It seeds the layers' reflections."""

@@ -1,4 +1,8 @@
-"""The fused kernels: Triton on GPUs, C++ on CPUs. `twins` defines their results."""
+"""PoC's fused kernels: Triton on GPUs, C++ on CPUs.
+
+`Kernels`, below, checks the arguments and calls the device's back end. To learn what a
+kernel computes, read `twins`, where plain torch defines each one's result.
+"""
 
 import os
 from collections.abc import Sequence
@@ -59,7 +63,7 @@ class Backend(Protocol):
 
 
 class Kernels:
-    """A back end's kernels, behind checks that keep them inside their tensors."""
+    """A back end's kernels, behind checks that prevent out-of-bounds access."""
 
     def __init__(self, backend: Backend, name: str) -> None:
         self._backend = backend
@@ -142,8 +146,10 @@ class Kernels:
         seeds: torch.Tensor,
         vocab_size: int,
     ) -> None:
-        """Write a step's token ids and route hashes, and the embeddings that are not a
-        prompt's. `rows` is a table of `Fed`, and `points` each row's previous point.
+        """Write a step's token ids, routing hashes and decode-step embeddings.
+
+        `fill_normal` writes the prompts' embeddings. `rows` is a table with the columns
+        of `Fed`, and `points` holds each row's previous point.
         """
         given = (embeddings, token_ids, routes, rows, points, seeds)
         if not all(each is None or each.is_contiguous() for each in given):
@@ -161,7 +167,7 @@ class Kernels:
     def route(
         self, logits: torch.Tensor, hashes: torch.Tensor, width: int, top_k: int
     ) -> torch.Tensor:
-        """A gate's logits, with the first `width` of each row seeded by its hash."""
+        """An MoE gate's logits, the first `width` of each row made from its hash."""
         if hashes.shape != logits.shape[:1] or width > logits.shape[1]:
             raise ValueError(f"cannot route {tuple(logits.shape)} by {len(hashes)}")
         logits = logits.contiguous()
@@ -171,7 +177,11 @@ class Kernels:
         return out
 
     def project(self, states: torch.Tensor, seeds: torch.Tensor) -> torch.Tensor:
-        """The prefill scheme's head. A row of `seeds`: the pick's, the rotation's."""
+        """Turn last hidden states into the prefill scheme's vectors.
+
+        A row of `seeds` holds the seed that picks dimensions, then the rotation's
+        seeds.
+        """
         if states.shape[0] != seeds.shape[0] or seeds.shape[1] > states.shape[1]:
             raise ValueError(f"cannot project {states.shape} by {seeds.shape} seeds")
         out = torch.empty(seeds.shape, dtype=torch.float32, device=states.device)
@@ -187,9 +197,10 @@ class Kernels:
         seeds: torch.Tensor,
         codebook: torch.Tensor,
     ) -> torch.Tensor:
-        """The decode scheme's head: the point to feed after each row of `scored`.
+        """Return the decode scheme's point to feed after each row of `scored`.
 
-        That is a table of `Scored`. Its margins go into `margins`, by slot and step.
+        `scored` is a table with the columns of `Scored`. Each row's margin is written
+        to `margins`, by slot and step.
         """
         if hidden.shape[1] < SPHERE_DIM or scored.shape[1] != len(Scored):
             raise ValueError(f"cannot score {hidden.shape} by a table {scored.shape}")

@@ -1,6 +1,7 @@
 """The kernels of `csrc/cpu`, which the CPU flavour installs.
 
-A CPU pays nothing to launch an operator, so its small kernels are their twins.
+Launching an operator costs little on a CPU, so the small kernels are not fused there:
+they run as their plain-torch twins.
 """
 
 from collections.abc import Sequence

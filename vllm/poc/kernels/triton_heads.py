@@ -1,4 +1,7 @@
-"""Each scheme's head in one launch. A program holds one state in its registers."""
+"""Turn hidden states into vectors or points, with one Triton launch for a scheme.
+
+These kernels take the place of the LM head. A program holds one state in its registers.
+"""
 
 import torch
 import triton
@@ -34,10 +37,11 @@ def _pick(
     WIDTH: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The unit state, zero outside the pick, and each dimension's place in the pick.
+    """Pick `k` dimensions of a state, as `gpu_random.pick` does.
 
-    Nothing is sorted. The k-th lowest hash is found bit by bit, by counting the hashes
-    below a guess; a running count of those then gives their places.
+    Returns the normalised state, zeroed outside the pick, and each dimension's place in
+    the pick, or -1. Nothing is sorted. The k-th lowest hash is found bit by bit, by
+    counting the hashes below a guess; a running count of those then gives their places.
     """
     dimensions = tl.arange(0, LANES)
     real = dimensions < WIDTH
@@ -55,7 +59,7 @@ def _pick(
     return tl.where(places >= 0, x, 0.0), places
 
 
-# A new k_dim must not compile in the middle of a round.
+# Specialising on `k` would let a new k_dim compile again in the middle of a round.
 @triton.jit(do_not_specialize=["k"])
 def project_kernel(
     out: tl.tensor,

@@ -1,4 +1,8 @@
-"""What a step feeds to the model, in Triton: one launch for all tokens, one a gate."""
+"""What a step feeds to the model, in Triton.
+
+One launch makes the inputs of all tokens, and one more for each MoE gate makes its
+logits.
+"""
 
 import torch
 import triton
@@ -74,7 +78,8 @@ def feed_kernel(
         tl.store(routes + row * NUM_GATES + gates, hashes, gates < NUM_GATES)
 
 
-# Each gate's hashes are a column of one table, at an address and a stride of any kind.
+# Each gate's hashes are a column of one table, so their address and stride vary.
+# Specialising on those would compile the kernel several times.
 @triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["hashes"])
 def route_kernel(
     out: tl.tensor,

@@ -69,7 +69,8 @@ def reflect_kernel(
     for start in tl.static_range(0, WIDTH, _SUM_WIDTH):
         columns = start + tl.arange(0, _SUM_WIDTH)
         sums += _round(_load(x + row, columns, WIDTH) * _load(v, columns, WIDTH), dtype)
-    # A sum of two has one order, whatever layout the compiler picks.
+    # The sum is halved level by level. Adding two values has only one result, whatever
+    # layout the compiler picks.
     for level in tl.static_range(1, _SUM_LEVELS + 1):
         sums = tl.sum(tl.reshape(sums, [2, _SUM_WIDTH >> level]), 0)
     twice = _round(2.0 * _round(tl.sum(sums, 0), dtype), dtype)

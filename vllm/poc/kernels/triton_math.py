@@ -12,7 +12,8 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 @triton.jit
 def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Cast float32 to `dtype`, to nearest even."""
-    if _INTERPRETED and dtype == tl.bfloat16:  # The interpreter would truncate.
+    # Triton's interpreter would truncate, so the rounding is done by hand.
+    if _INTERPRETED and dtype == tl.bfloat16:
         bits = x.to(tl.uint32, bitcast=True)
         high = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         narrowed = high.to(tl.uint16).to(tl.bfloat16, bitcast=True)

@@ -1,4 +1,4 @@
-"""Each kernel in plain torch. These define the results."""
+"""Each kernel's twin: the plain-torch function that defines its result."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,7 +11,7 @@ from vllm.poc.spans import Span
 from vllm.poc.tables import KEEP_LOGITS, Seed
 
 SUM_WIDTH = 256
-# The pick hashes every dimension of every row, in int64.
+# This bounds memory, since `pick` makes an int64 hash for every dimension of every row.
 ROWS_SCORED_AT_ONCE = 1024
 
 
