@@ -10,7 +10,7 @@ from vllm.fork.registry import FEATURES
 
 
 def x_api_key_as_bearer(scope: Scope) -> Headers:
-    """A key from the header of a feature that is on, as upstream's check reads it."""
+    """An enabled feature's key header, such as X-API-Key, as a bearer token."""
     for feature in FEATURES:
         key = feature.key_header and Headers(scope=scope).get(feature.key_header)
         if key and feature.is_on(scope["app"].state.args):

@@ -1,7 +1,7 @@
 """Tell the caller of every inference route that the engine cut its request short.
 
 Some of upstream's routes would pass half an answer off as a whole one, or crash on it.
-Unless a route is known to report an abort, its request raises, and gets 503.
+So an aborted request gets a 503, unless its route is known to report the abort itself.
 """
 
 from contextvars import ContextVar

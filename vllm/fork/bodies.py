@@ -1,8 +1,9 @@
 """Read a JSON body within limits, or refuse it.
 
 FastAPI would read any size, and parse it on the event loop that answers /health. A
-thread is not enough by itself, since the parser holds the interpreter's lock until it
-is done. So a body is weighed first, which bounds its memory, and parsed in pieces.
+thread is not enough by itself, since the parser holds the GIL until it is done. So a
+body's parsed size is estimated first, which bounds its memory, and the body is then
+parsed in pieces.
 """
 
 import asyncio
@@ -25,25 +26,26 @@ T = TypeVar("T")
 
 MAX_BYTES = 32 << 20
 MAX_CONTAINERS = 400_000
-"""Arrays and objects, which also cost the garbage collector's time."""
+"""The most arrays and objects in a body. Each also costs garbage collection time."""
 MAX_GROWTH = 8
-"""Parsed, a body may take this many times its size, kept between the next two."""
+"""A parsed body may take this many times its size, clamped to the next two limits."""
 ALWAYS_PARSED_BYTES = 16 << 20
 MAX_PARSED_BYTES = 128 << 20
 MAX_PIECE_BYTES = 8 << 20
-"""What is parsed in one call. Only objects, and arrays of them, can be cut up."""
+"""The most bytes parsed in one call. Only objects and arrays of them can be split."""
 
 _INLINE_BYTES = 16 << 10
 _SLICE_BYTES = 1 << 20
 _MAX_CUTS = 4
-# Leaves "," before every value, "0" for a digit, and "." for a fraction or exponent.
+# Translates JSON so that "," precedes every value, "0" stands for any digit, and "."
+# marks a fraction or an exponent. Numbers can then be counted by their first bytes.
 _SHAPES = bytes.maketrans(b"123456789[:eE", b"000000000,,..")
-# One thread, or the event loop would wait for the lock behind each in turn.
+# With more threads, the event loop would wait for the GIL behind each in turn.
 _parser = ThreadPoolExecutor(1, "json-body")
 
 
 class BodyError(GracefulHTTPError):
-    """A route that does not catch it answers in the shape of upstream's errors."""
+    """A refused body. Unless the route catches it, the reply is in upstream's form."""
 
     def __init__(
         self,
@@ -76,7 +78,8 @@ def _slice_size(text: bytes | bytearray, repeated_keys: Collection[str]) -> int:
 def parsed_size(raw: bytes | bytearray, repeated_keys: Collection[str] = ()) -> int:
     """About the bytes that CPython needs for this JSON, beyond the text of its strings.
 
-    Integers below 100, the empty string and keys that repeat exist only once.
+    Integers below 100, the empty string and `repeated_keys` are not counted, because
+    CPython shares one object for each.
     """
     return sum(
         _slice_size(raw[start : start + _SLICE_BYTES], repeated_keys)
@@ -106,7 +109,7 @@ def _load(raw: bytes | bytearray | msgspec.Raw, cuts_left: int = _MAX_CUTS) -> A
 
 
 def known_fields(model: type[BaseModel], data: dict[str, Any]) -> dict[str, Any]:
-    """`data` with one unknown key at most, as pydantic makes an error of each."""
+    """`data` with all unknown keys but one dropped: pydantic makes an error of each."""
     fields = model.model_fields
     kept = {name: data[name] for name in fields if name in data}
     for key in data:
@@ -127,12 +130,14 @@ def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
 
 @dataclass(frozen=True)
 class JsonBody(Generic[T]):
-    """What one route takes."""
+    """The schema and the limits of one route's body."""
 
     schema: type[T]
     max_bytes: int = MAX_BYTES
     any_media_type: bool = False
-    """Otherwise it must be JSON's, as a web page can post others without asking."""
+    """If False, Content-Type must be JSON's. A web page can post other types to any
+    server without a CORS preflight.
+    """
     repeated_keys: Collection[str] = ()
     """The keys of the objects that a body may hold very many of."""
 

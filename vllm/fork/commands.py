@@ -27,7 +27,7 @@ class CommandError(Exception):
 
 
 def printable(text: str) -> str:
-    """Files and servers supply text, which must not steer the terminal."""
+    """Escape control characters, so that outside text cannot control the terminal."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
@@ -45,7 +45,7 @@ def run(command: Callable[[], int]) -> int:
     """The exit status of `command`."""
     try:
         return command()
-    except SystemExit as stop:  # From argparse, whose 2 would read as a verdict.
+    except SystemExit as stop:  # argparse exits with 2, which would read as a verdict.
         return ERROR if stop.code else 0
     except CommandError as error:
         first, *rest = error.lines()
@@ -58,7 +58,7 @@ def run(command: Callable[[], int]) -> int:
 
 
 def decode(raw: bytes, name: str, fail: type[CommandError] = CommandError) -> str:
-    """Text as editors and shells save it: UTF-8, -16 or -32, with or without a mark."""
+    """Text as editors and shells save it: UTF-8, -16 or -32, with or without a BOM."""
     try:
         return raw.decode(json.detect_encoding(raw))
     except UnicodeDecodeError as error:

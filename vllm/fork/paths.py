@@ -1,7 +1,7 @@
 """Which routes need no API key, and which run the model.
 
-A test walks the routes of upstream's app, so one that a new release adds cannot go
-unsorted.
+A test walks the routes of upstream's app, and fails if a new release adds one that is
+not classified.
 """
 
 from http import HTTPStatus
@@ -42,7 +42,7 @@ _INFERENCE_PATHS = (
     "/rerank",
     "/score",
 )
-# Under those prefixes, but they do not run the model.
+# These are under `_INFERENCE_PREFIXES`, but do not run the model.
 _OTHER_SUFFIXES = (
     "render",
     "/count_tokens",

@@ -36,7 +36,10 @@ class Responses(OpenAIServingResponses):
         *args: Any,
         **kwargs: Any,
     ) -> ErrorResponse | ResponsesResponse:
-        """Streams end here too. The store holds this very object, so it follows."""
+        """Streamed requests end here too.
+
+        Upstream's store holds the same response object, so it sees the new status.
+        """
         response = await super().responses_full_generator(
             request, sampling_params, result_generator, context, *args, **kwargs
         )

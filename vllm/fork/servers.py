@@ -1,4 +1,4 @@
-"""For commands that start servers of their own."""
+"""Helpers for the commands that start servers of their own."""
 
 import os
 import signal
@@ -28,9 +28,9 @@ def _is_alive(process: psutil.Process) -> bool:
 
 
 def stop(process: subprocess.Popen) -> None:
-    """Return only when its workers have gone too, and with them their memory.
+    """Stop a server, and wait until its workers have exited and freed their memory.
 
-    It must lead a session of its own.
+    `process` must have been started with `start_new_session=True`.
     """
     workers = []
     with suppress(psutil.NoSuchProcess):

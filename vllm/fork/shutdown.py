@@ -46,7 +46,8 @@ def _kill(known: list[psutil.Process]) -> None:
 
 
 def _kill_after(seconds: float) -> None:
-    # Listed now, as a worker whose parent exits first is then no longer our descendant.
+    # The workers are listed now, because one whose parent exits first is then no longer
+    # our descendant.
     known = psutil.Process().children(recursive=True)
     timer = threading.Timer(seconds, _kill, [known])
     timer.daemon = True
@@ -57,7 +58,8 @@ def watch(server: "uvicorn.Server", engine: Any, signalled: asyncio.Event) -> No
     """`engine` is None on a server that only renders."""
     server.config.timeout_graceful_shutdown = CLIENT_SECONDS
     if engine is not None:
-        # It ends when the engine does, and may be cancelled before it tells anyone.
+        # The handler ends when the engine does, and may be cancelled before it has
+        # failed the waiting requests.
         engine.output_handler.add_done_callback(lambda _: _fail_waiters(engine))
 
     async def on_signal() -> None:
@@ -67,5 +69,5 @@ def watch(server: "uvicorn.Server", engine: Any, signalled: asyncio.Event) -> No
         Access.of(engine).set(State.STOPPING, True)
         _kill_after(EXIT_SECONDS + engine.vllm_config.shutdown_timeout)
 
-    # The event holds the task while it waits.
+    # `signalled` refers to the waiting task, so the task is not garbage collected.
     asyncio.create_task(on_signal())  # noqa: RUF006

@@ -1,4 +1,4 @@
-"""The subcommands of `vllm.fork.registry`.
+"""Run the `vllm` subcommands that the features in `vllm.fork.registry` declare.
 
 They run before upstream's parser is built, so they start quickly and own their exit
 codes.
