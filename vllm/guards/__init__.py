@@ -1,5 +1,7 @@
-"""No request may take others down with it. Always on.
+"""Guards that keep one request from crashing the engine or harming other requests.
 
-`admission` refuses what a worker cannot run, and `dead_ends` fails a running request
-whose constraints leave no token. A request that stock vLLM serves keeps its tokens.
+They are always on, and a request that stock vLLM serves gets the same tokens here.
+Start with `admission`, which refuses what a worker cannot run. `dead_ends` fails a
+running request whose constraints leave no token, `stale_nans` keeps NaN in the KV cache
+from spreading, and `routes` holds the guards that need HTTP.
 """

@@ -1,4 +1,4 @@
-"""Settle a request before the engine takes it.
+"""Check and normalise a request before the engine takes it.
 
 Every route and the offline `LLM` pass through the input processor, which calls `screen`
 before upstream's checks and `admit` after them. The engine core calls `settle` again,
@@ -23,7 +23,8 @@ from vllm.v1.engine import EngineCoreRequest
 if TYPE_CHECKING:
     from vllm.renderers import BaseRenderer
 
-# Fields that a trace can do without, as its tokens are forced, and what each derives.
+# A trace (`trace_decode_token_ids`) forces a request's tokens, so it can do without
+# these fields. Each is listed with the private fields that upstream derives from it.
 _MOOT_UNDER_A_TRACE: dict[str, tuple[str, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ("_bad_words_token_ids",),
@@ -47,7 +48,8 @@ def _enforce(
 ) -> None:
     """Raise the first violation, or drop the field if that lets a trace run.
 
-    A validator takes a refused replay for a pass, so a cheat must not cause one.
+    The network's validator counts a refused replay as a pass, so a cheating executor
+    must not be able to cause a refusal.
     """
     for refusal in check(params):
         field = refusal.parameter or ""
@@ -59,17 +61,17 @@ def _enforce(
 
 
 def screen(params: SamplingParams | PoolingParams) -> SamplingParams | PoolingParams:
-    """Keep unsendable values away from the tokenizer and the grammar compilers."""
+    """Refuse unencodable values before they reach a tokenizer or grammar compiler."""
     if isinstance(params, SamplingParams):
         if params.trace_decode_token_ids:
-            params = params.clone()  # The caller's own must not lose a field.
+            params = params.clone()  # The caller's object must not lose a field.
         _enforce(params, partial(wire.unsendable, name="sampling_params"))
     return params
 
 
 @contextmanager
 def blaming_the_request(params: Any = None) -> Iterator[None]:
-    """Some of upstream's checks raise plain errors, which would become a 500."""
+    """Turn the plain errors of upstream's checks, which would be a 500, into a 400."""
     try:
         yield
     except VLLMValidationError as error:
@@ -89,9 +91,10 @@ def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
     """Raise a `Refusal` unless the workers can run `request`."""
     if (params := request.sampling_params) is None:
         return
-    if params.temperature < _SAMPLING_EPS:  # It may be set after construction.
+    # Upstream does this at construction, but the field may be set later.
+    if params.temperature < _SAMPLING_EPS:
         params.temperature = 0.0
-    # In float32 it would be 0, which means no token at all, rather than the best one.
+    # A smaller top_p would be 0 in float32, which leaves no token instead of the best.
     params.top_p = max(params.top_p, _LEAST_TOP_P)
     _enforce(params, partial(limits.violations, config=config))
 
@@ -109,7 +112,8 @@ def admit(
         if embeds is not None and not embeds.isfinite().all():
             raise Refusal.of("prompt_embeds", f"must be finite in {embeds.dtype}")
     except VLLMValidationError:
-        # Rendering recorded these as sent to the engine, and they never will be.
+        # Rendering recorded this request's media as sent to the engine, but now it
+        # never will be.
         renderer.queue_mm_cache_invalidations(
             [item.mm_hash or item.identifier for item in request.mm_features or ()]
         )

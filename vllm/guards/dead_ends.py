@@ -1,4 +1,4 @@
-"""Constraints that leave no token.
+"""Fail a request whose constraints leave no token to sample.
 
 A sampler given a row of minus infinity still returns some token. That token breaks one
 of the constraints, so the scheduler can tell, at no cost to the workers.
@@ -35,7 +35,7 @@ def refusal(params: SamplingParams, position: int = 0) -> Refusal:
 def _forbids(
     params: SamplingParams, output: Sequence[int], position: int, token: int
 ) -> bool:
-    """Whether `token` may not follow `output[:position]`, any grammar apart."""
+    """Whether `token` may not follow `output[:position]`, ignoring any grammar."""
     if params.allowed_token_ids and token not in params.allowed_token_ids:
         return True
     floor = -MAX_BIAS / max(1.0, params.repetition_penalty)
@@ -56,7 +56,7 @@ def _forbids(
 def leaves_no_token(
     params: SamplingParams, output: Sequence[int], position: int, vocab_size: int
 ) -> bool:
-    """Apart from any grammar, which only the engine core compiles."""
+    """Whether every token is forbidden, ignoring grammars, which only the core has."""
     candidates = params.allowed_token_ids or range(vocab_size)
     return all(_forbids(params, output, position, token) for token in candidates)
 
@@ -74,7 +74,8 @@ def _is_dead_end(request: Request, position: int, config: VllmConfig) -> bool:
         and token in (config.reasoning_config.reasoning_end_token_ids or ())
     ):
         return False
-    # So may a plugin: where we can, make sure that nothing was left.
+    # A plugin may force a token too, so confirm that no token was left. With a grammar
+    # that cannot be confirmed.
     return params.structured_outputs is not None or leaves_no_token(
         params, output, position, config.model_config.get_vocab_size()
     )
@@ -83,7 +84,7 @@ def _is_dead_end(request: Request, position: int, config: VllmConfig) -> bool:
 def fail_if_reached(
     request: Request, new_token_ids: list[int], config: VllmConfig
 ) -> RequestError | None:
-    """Finish `request` with an error if a token that it just got is not a real one."""
+    """Finish `request` with an error if a token that it just got shows a dead end."""
     params = request.sampling_params
     if params is None or not new_token_ids:
         return None
@@ -104,6 +105,6 @@ def fail_if_reached(
         return None
     request.status = RequestStatus.FINISHED_ERROR
     request.resumable = False
-    # The offline `LLM` has no other place to show it.
+    # The offline `LLM` has no other place to show the error.
     request.stop_reason = message = str(refusal(params, start))
     return RequestError("validation_error", message)

@@ -1,7 +1,8 @@
 """Find the grammar of the HTTP request being served, on whichever route.
 
-A stream's headers leave before the engine admits its request, and each route builds its
-sampling parameters in its own way. All build them before they answer, though.
+`routes` needs it for a response header, but a stream's headers leave before the engine
+admits its request. Each route builds its sampling parameters in its own way, though
+always before it answers, so they are noticed as they are built.
 """
 
 from collections.abc import Iterator
@@ -16,7 +17,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class Watch:
-    # The last with a grammar. Any earlier ones were made to check a part of the body.
+    # The last parameters with a grammar. Earlier ones only checked part of the body.
     params: "SamplingParams | None" = None
 
 

@@ -44,7 +44,7 @@ _SUBSCHEMAS = _ITEMS | _MEMBERS | _BRANCHES | _SCHEMA_MAPS | {"propertyNames"}
 _IDLE_IF_EMPTY = {"minLength", "minItems", "minProperties", "uniqueItems", "required"}
 # Checking a value against these runs no pattern and follows no reference.
 _CHEAP = _BOUNDS | _LENGTHS | _ITEM_COUNTS | {"type", "enum", "multipleOf", "required"}
-# Every pair of them is compared.
+# Every pair of a `oneOf`'s branches is compared, so their number is limited.
 _MAX_BRANCHES = 256
 
 _CLASS_OR_ESCAPE = re.compile(r"\[(?:\\.|[^\\\]])*\]?|\\.", re.DOTALL)
@@ -98,7 +98,8 @@ def _met_by_values(node: Schema, head: str) -> set[str]:
 class _Reader:
     """Walks one schema as one back end compiles it."""
 
-    # In the order in which the back end looks for them.
+    # The keywords that decide how a subschema is compiled, in the order in which the
+    # back end looks for them.
     heads: tuple[str, ...]
 
     def __init__(self, root: Any) -> None:
@@ -126,7 +127,7 @@ class _Reader:
         return found
 
     def _are_disjoint(self, first: Any, second: Any, nested: bool = False) -> bool:
-        """By their types, by their listed values, or by a required member's."""
+        """Whether no value fits both, going by types, enums or a required member."""
         first, second = self._target(first), self._target(second)
         if not (isinstance(first, dict) and isinstance(second, dict)):
             return False
@@ -153,7 +154,7 @@ class _Reader:
         targets = [self._target(branch) for branch in branches]
         if None in targets or (head == "allOf" and len(targets) > 1):
             return set()
-        # It is compiled as `anyOf`, which is the same only if no two branches overlap.
+        # `oneOf` is compiled as `anyOf`, which is the same only if no branches overlap.
         if head == "oneOf" and (
             len(targets) > _MAX_BRANCHES
             or not all(self._are_disjoint(*two) for two in combinations(targets, 2))
@@ -244,7 +245,7 @@ class _Xgrammar(_Reader):
         read = _MEMBERS | {"maxProperties"}
         if set(node.get("required", ())) <= named.keys():
             read.add("required")
-        # A key is held to one rule only, and a free key may be repeated.
+        # xgrammar holds a key to one rule only, and lets an unnamed key repeat.
         has_free_keys = others is not False or patterns or "propertyNames" in node
         if not has_free_keys or node.get("minProperties") == 1:
             read.add("minProperties")
@@ -297,5 +298,5 @@ _READERS = {"xgrammar": _Xgrammar, "outlines": _Outlines, "guidance": _Guidance}
 
 
 def dropped(schema: Any, backend: str) -> set[str]:
-    """The keywords that an answer may break. Errs on the side of naming one."""
+    """The keywords that an answer may break. In doubt, a keyword is named."""
     return set(_READERS[backend](schema).dropped())

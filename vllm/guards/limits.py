@@ -9,11 +9,12 @@ from vllm.guards.refusal import Refusal
 from vllm.guards.seeds import valid_seeds
 from vllm.sampling_params import SamplingParams, _exceeds_json_nesting
 
-# The widths of both model runners' tables.
+# These are the widths of the samplers' tables, in both model runners.
 MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 1024
 MAX_MASKED_STOP_IDS = 128
-# A logit of 1e4 stays finite under either, even at the lowest temperature of 0.01.
+# Under either repetition penalty a logit of 1e4 stays finite, even at the lowest
+# temperature of 0.01.
 MIN_PENALTY, MAX_PENALTY = 1e-30, 1e30
 # Deeper values would overflow the stack as a step is pickled for the workers.
 MAX_NESTING = 64
@@ -78,7 +79,8 @@ def _lists(params: SamplingParams, vocab_size: int) -> Iterator[Refusal]:
                 f"{when}, not {len(ids)}",
             )
 
-    # Upstream checks them against the tokenizer, which may be the larger.
+    # Upstream checks bad words against the tokenizer, whose vocabulary may be larger
+    # than the model's.
     if any(max(word) >= vocab_size for word in params.bad_words_token_ids or ()):
         yield Refusal.of("bad_words", f"must tokenise to ids below {vocab_size}")
 

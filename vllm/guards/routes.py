@@ -50,7 +50,7 @@ def _blame(models: list[type[BaseModel]]) -> Callable[..., AsyncIterator[None]]:
 
 
 async def _check_media(request: Request) -> AsyncIterator[None]:
-    """Upstream decodes `features` and sends them on, whatever the model."""
+    """Refuse bad media: upstream decodes `features` and sends them to any model."""
     body = await request.json()
     fields = [
         field
@@ -76,7 +76,8 @@ async def _check_tool_results(request: Request) -> None:
 
 def _unenforced(params: SamplingParams, state: State) -> list[str]:
     assert params.structured_outputs is not None
-    if params.structured_outputs._backend is None:  # As for a stream, not yet admitted.
+    # A stream is not admitted yet, so no back end has been chosen for it.
+    if params.structured_outputs._backend is None:
         params = SamplingParams(structured_outputs=replace(params.structured_outputs))
         try:
             params._validate_structured_outputs(
@@ -85,7 +86,7 @@ def _unenforced(params: SamplingParams, state: State) -> list[str]:
                 state.online_renderer.renderer.tokenizer,
             )
         except (VLLMValidationError, ValueError):
-            return []  # The stream will say why.
+            return []  # The stream itself will report the error.
     return schemas.unenforced(params)
 
 

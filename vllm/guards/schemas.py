@@ -43,11 +43,12 @@ def _schemas(outputs: StructuredOutputsParams) -> list[Any]:
 
 
 def unenforced(params: SamplingParams) -> list[str]:
-    """Upstream's checks must have run, as they choose the back end."""
+    """The dropped keywords. Call it after upstream's checks choose the back end."""
     outputs = params.structured_outputs
     if outputs is None or (backend := outputs._backend) is None:
         return []
-    from vllm.guards import keywords  # Loads jsonschema.
+    # This is imported late because it loads jsonschema.
+    from vllm.guards import keywords
 
     return sorted(
         {
@@ -61,7 +62,7 @@ def unenforced(params: SamplingParams) -> list[str]:
 def check(params: SamplingParams, strict: bool, request_id: str) -> None:
     if not (keywords := ", ".join(unenforced(params))):
         return
-    # A validator takes a refused replay for a pass.
+    # A replay is never refused: the network's validator would count that as a pass.
     if strict and not params.trace_decode_token_ids:
         raise Refusal(
             f"The grammar would not enforce these keywords of the schema: {keywords}. "
@@ -76,8 +77,11 @@ def check(params: SamplingParams, strict: bool, request_id: str) -> None:
 
 
 def explain_tag(params: SamplingParams) -> Refusal | None:
-    """If xgrammar refuses a tool's grammar, upstream tries guidance, which cannot read
-    such a tag at all, and reports only that."""
+    """Find the real reason why a tool's grammar does not compile.
+
+    If xgrammar refuses it, upstream tries guidance. That cannot read such a structural
+    tag at all, and upstream reports only this second failure.
+    """
     import xgrammar
 
     outputs = params.structured_outputs

@@ -10,7 +10,7 @@ def valid_seeds(strict: bool) -> range:
 
 
 def child_seed(seed: int, index: int, strict: bool) -> int:
-    """Stock's `seed + index` wherever that is a seed, and never a sibling's."""
+    """Stock vLLM's `seed + index`, wrapped to stay valid and unlike any sibling's."""
     valid = valid_seeds(strict)
     child = valid.start + (seed + index - valid.start) % (valid.stop - valid.start)
     return valid.start if child == _UNSEEDED else child

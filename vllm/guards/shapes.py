@@ -1,8 +1,8 @@
-"""Name the field of a request whose JSON shape upstream reads unchecked.
+"""Name the field at fault when a request's JSON has the wrong shape.
 
-Its validators look into a body before pydantic has checked the types, and so raise
-plain errors. pydantic, in turn, checks the parts of a message only as they are read.
-The caller would get a 500, or a 400 that names no field.
+Upstream's validators look into a body before pydantic has checked the types, and so
+raise plain errors. pydantic, in turn, checks the parts of a message only as they are
+read. The caller would get a 500, or a 400 that names no field.
 """
 
 from collections.abc import Iterator, Sequence
@@ -33,7 +33,7 @@ def _is_index(location: tuple[Any, ...]) -> bool:
 
 
 def _nodes(value: Any) -> Iterator[Any]:
-    """Reading them all makes pydantic check them all."""
+    """Every nested value. pydantic checks some of them only when they are read."""
     yield value
     if isinstance(value, dict | BaseModel):
         value = list(dict(value).values())
@@ -68,14 +68,15 @@ def _flaw(model: type[BaseModel], name: str, value: Any) -> str | None:
 
 
 def misshapen(models: Sequence[type[BaseModel]], body: Any) -> Refusal | None:
-    """None if the body is sound, so that the fault is the server's."""
+    """The refusal, or None if the body is sound and so the fault is the server's."""
     if not isinstance(body, dict):
         return Refusal("The request's body must be a JSON object.")
     for model in (model for model in models if _breaks_parsing(model, body)):
         for name in (name for name in body if name in model.model_fields):
             if flaw := _flaw(model, name, body[name]):
                 return Refusal.of(name, f"has the wrong shape: {flaw}")
-        # The field's type allows anything, as a validator is meant to check it.
+        # The faulty field's type allows anything, and only a validator checks it. Find
+        # it by leaving out each field in turn.
         for name in body:
             if not _breaks_parsing(model, {k: body[k] for k in body if k != name}):
                 return Refusal.of(name, "has the wrong shape")
@@ -88,8 +89,11 @@ def _objects(parent: Any, key: str) -> list[dict[str, Any]]:
 
 
 def check_tool_results(body: Any) -> None:
-    """In Anthropic's API their parts have no declared type, and the route answers its
-    own errors, so they are checked beforehand."""
+    """Check the parts of tool results before the route of Anthropic's API runs.
+
+    They have no declared type, and that route catches its own errors, so they cannot be
+    explained afterwards.
+    """
     parts = (
         part
         for message in _objects(body, "messages")

@@ -5,7 +5,8 @@ times NaN is NaN. So NaN travels in two ways. It stays in the unwritten end of a
 that the next request is given. And where a tile spans several blocks, it spreads back
 through its own prompt, into blocks that the prefix cache then offers to other prompts.
 
-Workers look at one number for each request. Nothing is cleared until that is NaN.
+To keep this cheap, workers check one number for each request, and no block is cleared
+until one of those numbers is NaN.
 """
 
 from collections.abc import Mapping
@@ -27,15 +28,20 @@ def flag(output: "SamplerOutput", hidden: torch.Tensor, batch: "InputBatch") -> 
     """On a worker: mark the requests that met NaN, without waiting for the device.
 
     A request's last position attends to its cache, and the projection after attention
-    spreads NaN over the whole state, so one element of that state tells.
+    spreads NaN over the whole state, so it is enough to check one element of that
+    state.
     """
-    if output.num_nans is None:  # Else VLLM_COMPUTE_NANS_IN_LOGITS has counted them.
+    # With VLLM_COMPUTE_NANS_IN_LOGITS, upstream has already filled in `num_nans`.
+    if output.num_nans is None:
         last_rows = batch.query_start_loc[1 : batch.num_reqs + 1] - 1
         output.num_nans = hidden.flatten(1)[last_rows, 0].isnan().view(torch.uint8)
 
 
 def contain(scheduler: "Scheduler", num_nans: Mapping[str, int] | None) -> None:
-    """In the engine core, before a step's finished requests give up their blocks."""
+    """In the engine core: after a NaN, clear reused blocks and drop cached prefixes.
+
+    It must run before a step's finished requests give up their blocks.
+    """
     if not num_nans or not any(num_nans.values()):
         return
     cache = scheduler.kv_cache_manager
@@ -45,7 +51,8 @@ def contain(scheduler: "Scheduler", num_nans: Mapping[str, int] | None) -> None:
         for manager in cache.coordinator.single_type_managers:
             manager._record_new_block_ids = manager.zeroes_new_blocks
     spoiled = [scheduler.requests.get(id_) for id_, count in num_nans.items() if count]
-    # Once for each request, and never for a nonce, which is not cached. The whole cache
-    # goes, since an aborted request or a sliding window has let go of its blocks.
+    # Evict once for each request, and never for a nonce, which is not cached. The whole
+    # prefix cache is evicted, because an aborted request or a sliding window may
+    # already have released the spoiled blocks.
     if any(r is None or (r.poc is None and not r.num_nans_in_logits) for r in spoiled):
         cache.evict_blocks(set(range(cache.block_pool.num_gpu_blocks)))

@@ -1,4 +1,4 @@
-"""What cannot make the trip to the engine core, which is in MessagePack."""
+"""Refuse what cannot be sent to the engine core, which takes MessagePack."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -77,7 +77,10 @@ def _explain(error: Exception) -> VLLMValidationError:
 def undecodable(
     frames: Sequence[bytestr], error: Exception
 ) -> tuple[EngineCoreRequest, VLLMValidationError]:
-    """A stand-in that says whom to answer, and the answer. Never raises."""
+    """For undecodable frames: a stub request with the sender's ids, and the error.
+
+    It never raises.
+    """
     request = EngineCoreRequest("", None, None, None, None, 0.0, None, None, None)
     with suppress(msgspec.DecodeError, RecursionError):
         values = MsgpackDecoder(list[msgspec.Raw]).decode(frames)
