@@ -107,7 +107,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
         parser.error(f"no server is started to take {shlex.join(args.serve_args)}")
     if args.url and args.fork_args:
         parser.error("--fork-args cannot change the running server of --url")
-    # Somebody's running server is not set mining or perturbed unasked.
+    # A server that is already running is not made to mine or perturbed unless asked.
     args.states = args.states or (["idle"] if args.url else list(states.FLAGS))
     return args
 
@@ -115,7 +115,7 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _run(args: argparse.Namespace) -> Report:
     chosen = prompts.read(args.prompts) if args.prompts else prompts.BUILT_IN
     total = len(chosen) * (1 + len(args.states))
-    # Unwind on these too, or a server would outlive us.
+    # Treat these signals like Ctrl-C, or a server that we started would outlive us.
     handlers = {
         number: signal.signal(number, signal.default_int_handler)
         for number in (signal.SIGTERM, signal.SIGHUP)

@@ -72,7 +72,7 @@ class Engine:
                 "max_tokens": max_tokens,
                 "ignore_eos": True,
                 "temperature": 0,
-                # Left out, these would follow each server's defaults.
+                # If they were left out, these would follow each server's defaults.
                 "repetition_penalty": 1,
                 "presence_penalty": 0,
                 "frequency_penalty": 0,

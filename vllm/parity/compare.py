@@ -1,4 +1,4 @@
-"""Where two greedy answers part, and why."""
+"""Find where two greedy answers first differ (the split), and why."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ class Answer:
     prompt_token_ids: list[int]
     token_ids: list[int]
     logprobs: list[dict[int, float]]
-    """At each position, those of the chosen token and of the likeliest ones."""
+    """At each position, the logprobs of the chosen token and of the likeliest ones."""
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Side:
     logprob_gap: float | None = None
     """How much it preferred its own token to the other engine's."""
     gap_is_lower_bound: bool = False
-    """The other's token was not among its likeliest."""
+    """The other engine's token was not among this one's likeliest."""
 
 
 @dataclass(frozen=True)

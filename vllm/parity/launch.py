@@ -1,4 +1,4 @@
-"""Start `vllm serve` from an install, and release all that it held."""
+"""Start `vllm serve` from an install, and afterwards stop it with its workers."""
 
 import os
 import secrets
@@ -16,7 +16,7 @@ from vllm.parity.errors import ParityError
 _LOG_LINES = 15
 # These would turn on features that the other side lacks.
 _FORK_VARIABLES = ("VLLM_POC_PROFILE", "VLLM_ENABLE_POC")
-# Goes by files, since a version can be overridden, and imports nothing slow.
+# The probe looks at files, since a version can be overridden, and imports nothing slow.
 _PROBE = """
 import importlib.util, os
 spec = importlib.util.find_spec("vllm")
@@ -31,7 +31,8 @@ def _environment(python: Path) -> dict[str, str]:
     }
     # Torch's compiler needs the install's programs, such as ninja.
     env["PATH"] = f"{python.absolute().parent}{os.pathsep}{env.get('PATH', os.defpath)}"
-    env["PYTHONSAFEPATH"] = "1"  # A `vllm` in the working directory must not win.
+    # A `vllm` folder in the working directory must not shadow the installed one.
+    env["PYTHONSAFEPATH"] = "1"
     return env
 
 

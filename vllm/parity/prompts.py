@@ -1,4 +1,4 @@
-"""The built-in prompts, and files of others."""
+"""The built-in prompts, and the reader of a user's own file of prompts."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Decode every prompt on the reference, release it, and then on the fork."""
+"""Run every prompt on the reference, stop it if we started it, then run the fork."""
 
 import secrets
 import sys
@@ -30,7 +30,7 @@ class Run:
 
     def report(self) -> Report:
         args = self._args
-        # Whatever can fail at once does so before a model loads.
+        # The quick checks come first, so that they fail before a model loads.
         if not args.reference_url and launch.holds_fork(args.reference_python):
             raise ParityError(_SELF_COMPARISON.format(args.reference_python))
         running_fork = self._connect("fork", args.url, args.api_key)
@@ -86,7 +86,7 @@ class Run:
             yield self._identify(engine)
 
     def _decode_in(self, state: str, fork: Engine) -> list[Answer]:
-        # A fresh salt keeps an earlier pass's KV from standing in for this one's.
+        # A fresh cache salt keeps this pass from reusing an earlier pass's KV cache.
         salt = secrets.token_hex()
         with ExitStack() as stack:
             before_each = None
@@ -96,7 +96,8 @@ class Run:
                 )
             elif state == "restored":
                 with states.perturbed(fork):
-                    # This KV does share the salt: undoing must drop it.
+                    # These requests cache perturbed KV under the same salt on purpose:
+                    # restoring the weights must drop it.
                     for prompt in self._prompts:
                         fork.decode(prompt, 1, salt)
             return self._decode(fork, state, salt, before_each)
@@ -108,7 +109,7 @@ class Run:
         salt: str,
         before_each: Callable[[], None] | None = None,
     ) -> list[Answer]:
-        """One at a time, since a batch's shape changes the rounding."""
+        """Run the prompts one at a time, since a batch's shape changes the rounding."""
         self._bar.set_description(title)
         answers = []
         for number, prompt in enumerate(self._prompts, 1):

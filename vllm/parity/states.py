@@ -1,4 +1,8 @@
-"""What the fork is doing while it decodes. Each state leaves it as it was."""
+"""The states in which the fork is compared with plain vLLM.
+
+It is idle, mining, or restored after a perturbation. Each state leaves the server as it
+found it.
+"""
 
 import threading
 import time
@@ -15,7 +19,8 @@ _SEQ_LEN = 32
 _POLL_SECONDS = 0.1
 _NUM_MINERS = 2  # One has a job in the engine while the other sends its next.
 
-# What a server needs for each state. With that share, steps of both kinds alternate.
+# The flags that a server needs for each state. With a PoC share of 0.5, chat and PoC
+# steps alternate.
 FLAGS = {
     "idle": [],
     "mining": ["--enable-poc", "--poc-priority=chat", "--poc-share=0.5"],
@@ -29,10 +34,10 @@ def flags(states: Sequence[str]) -> list[str]:
 
 @contextmanager
 def mining(engine: Engine, timeout: float) -> Iterator[Callable[[], None]]:
-    """Yields a wait for the next job's end, which proves that nonces are running.
+    """Keep the fork mining. Yields a function that waits for the next job to end.
 
-    It sends waited-for jobs and starts no round: only /stop ends a round, and that
-    cancels other clients' jobs too.
+    That wait proves that nonces are running. No round is started, because only /stop
+    ends a round, and that cancels other clients' jobs too.
     """
     seq_len = min(_SEQ_LEN, engine.max_model_len - 1)
     job = {

@@ -1,4 +1,4 @@
-"""The differences that must be settled before a chat request's JSON is parsed."""
+"""Differences from 0.30 that must be handled before a chat request is parsed."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ from pydantic import TypeAdapter, ValidationError
 from vllm.entrypoints.generate.base.protocol import PRIORITY_MAX, PRIORITY_MIN
 from vllm.exceptions import VLLMValidationError
 
-# An extra field, since parsing turns a null `tool_choice` into "auto".
+# This extra field remembers a null `tool_choice`, which parsing turns into "auto".
 TOOL_CHOICE_WAS_NULL = "_tool_choice_was_null"
-# The role of a stand-in, since the handler refuses a conversation with no message.
+# The role of a placeholder message, which `messages` removes again. Without it the
+# handler would refuse an empty conversation, which 0.30 may serve.
 NO_MESSAGE = "_no_message"
 _NEVER_NULL = ("bad_words", "skip_special_tokens", "watermarking")
 _UNKNOWN_TO_THE_RELEASE = ("mm_payload", "return_mm_kwargs", "return_weight_versions")
@@ -22,7 +23,7 @@ def _refuse(field: str, rule: str) -> None:
 
 
 def adapt(body: dict[str, Any]) -> None:
-    """Refuse what only 0.30 refuses, and mend in place what only 0.35 would."""
+    """Refuse what only 0.30 refuses, and fix in place what only 0.35 would refuse."""
     if body.get("tools") == []:
         _refuse("tools", "must hold at least one tool, or be left out")
     if body.get("tools") is None and body.get("tool_choice") == "auto":
@@ -52,7 +53,7 @@ def adapt(body: dict[str, Any]) -> None:
             body[field] = int(body[field])
     if type(priority := body.get("priority")) is int and -(2**63) <= priority < 2**63:
         body["priority"] = min(max(priority, PRIORITY_MIN), PRIORITY_MAX)
-    # 0.30 counts them after it has dropped the repeats.
+    # 0.30 applies its limit on bad words after it has dropped the repeats.
     words = body.get("bad_words")
     if isinstance(words, list) and all(isinstance(word, str) for word in words):
         body["bad_words"] = list(dict.fromkeys(words))

@@ -1,4 +1,4 @@
-"""In the engine core: which tokens a grammar allows on 0.30, and from where on."""
+"""In the engine core: a grammar starts where it does on 0.30, with the same masks."""
 
 from typing import Any
 

@@ -17,7 +17,7 @@ def _parts(message: dict[str, Any]) -> list[Any]:
 
 
 def _joined(parts: list[Any]) -> list[Any]:
-    """One text, unless there is media among the parts."""
+    """The parts joined into one text, unless there is media among them."""
     texts = []
     for part in parts:
         kind, text = (
@@ -33,7 +33,7 @@ def _joined(parts: list[Any]) -> list[Any]:
 
 
 def _kept_whole(part: Any) -> Any:
-    """0.35 cuts a billing header from a `text` part, but not from its synonym."""
+    """0.35 cuts a billing header from a `text` part, but not from an `input_text`."""
     if isinstance(part, str):
         return {"type": "input_text", "text": part}
     return part | {"type": "input_text"} if part.get("type") == "text" else part

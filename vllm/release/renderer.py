@@ -39,7 +39,7 @@ class ReleaseRenderer(OnlineRenderer):
         skip_mm_cache: bool = False,
         tok_params: TokenizeParams | None = None,
     ) -> Any:
-        """A caller that brings `tok_params`, as a replay does, sizes its own answer."""
+        """A caller that gives `tok_params`, such as a replay, checks its own limits."""
         for field, default in _DEFAULTS.items():
             if getattr(request, field) is None:
                 setattr(request, field, default)
@@ -68,7 +68,7 @@ class ReleaseRenderer(OnlineRenderer):
         return rendered
 
     def _check_room(self, limits: TokenizeParams, num_prompt_tokens: int) -> None:
-        """0.35 would shorten the answer instead."""
+        """Refuse a request that overflows the context, where 0.35 cuts the answer."""
         context = self.model_config.max_model_len
         num_input = max(num_prompt_tokens, limits.truncate_prompt_tokens or 0)
         num_output = limits.max_output_tokens or 0

@@ -15,7 +15,7 @@ _CHAT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/render")
 
 
 async def _adapt_body(request: Request) -> None:
-    """FastAPI parses this same object once the dependencies have run."""
+    """Edit the cached JSON in place. FastAPI parses that same object afterwards."""
     fields = None
     with suppress(ValueError):  # Not JSON, which FastAPI reports.
         fields = await request.json()
@@ -28,7 +28,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     state = app.state
     renderer = ReleaseRenderer(state.online_renderer)
     state.serving_tokenization.online_renderer = renderer
-    # A server has these two only if its model generates, or it only renders.
+    # A server has these two only if its model generates text, or if it only renders.
     if render := getattr(state, "serving_render", None):
         render.online_renderer = renderer
     if chat := getattr(state, "openai_serving_chat", None):

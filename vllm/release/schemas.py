@@ -1,8 +1,8 @@
 """Which JSON schemas 0.30 accepts, and which back end enforces them.
 
-Its front end checks a schema against guidance or outlines if xgrammar lacks a feature.
-But its engine keeps the back end of the first grammar that it meets, so on a node that
-has served ordinary traffic, xgrammar compiles every schema.
+0.30's front end checks a schema against guidance or outlines if xgrammar lacks a
+feature. But its engine keeps the back end of the first grammar that it meets, so on a
+node that has served ordinary traffic, xgrammar compiles every schema.
 """
 
 import json
@@ -28,7 +28,7 @@ from vllm.v1.structured_output.backend_xgrammar import (
 
 
 def _as_the_release_sees(node: Any) -> Any:
-    """A schema in which 0.35 finds the features that 0.30 finds in `node`."""
+    """Rewrite `node` so that 0.35 finds the unsupported features that 0.30 would."""
     if isinstance(node, list):
         return [_as_the_release_sees(item) for item in node]
     if not isinstance(node, dict):

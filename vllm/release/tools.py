@@ -1,4 +1,4 @@
-"""When 0.30 holds tool calls to a grammar, and to which."""
+"""When 0.30 constrains tool calls with a grammar, and which grammar it uses."""
 
 import json
 from typing import Any
@@ -41,7 +41,8 @@ class _ReleaseParser(DelegatingParser):
         return super().is_reasoning_end(input_ids)
 
     def adjust_request(self, request: Any) -> Any:
-        # 0.30 drops the surplus calls from the answer, and no grammar knows of them.
+        # Without `parallel_tool_calls`, 0.30 only drops the surplus calls from the
+        # answer. Its grammar allows several calls, so ours must too.
         parallel, request.parallel_tool_calls = request.parallel_tool_calls, True
         request = super().adjust_request(request)
         request.parallel_tool_calls = parallel
@@ -49,7 +50,7 @@ class _ReleaseParser(DelegatingParser):
 
     def _apply_structural_tag(self, request: Any) -> Any:
         if (tag := self._tag(request)) is not None:
-            # It replaces any other constraint, where 0.35 would allow either.
+            # On 0.30 this grammar replaces any other constraint. 0.35 allows either.
             request.response_format = None
             request.structured_outputs = StructuredOutputsParams(
                 structural_tag=json.dumps(tag.model_dump())
@@ -71,7 +72,7 @@ class _ReleaseParser(DelegatingParser):
         for tool in tools:
             tool.function.strict = tool.function.strict is not False
         if self._is_glm and envs.VLLM_ENFORCE_STRICT_TOOL_CALLING:
-            # 0.35 has a grammar of its own for GLM.
+            # 0.35 has a grammar of its own for GLM, but 0.30 uses xgrammar's.
             plain: Any = choice if isinstance(choice, str) else choice.model_dump()
             return xgrammar.get_model_structural_tag(
                 model=_GLM,
