@@ -1,8 +1,8 @@
 """How the CPU flavour differs from upstream's own CPU build.
 
-Upstream picks its library and several kernels from the processor's flags alone. The
-CPU flavour builds only the AVX2 library, so a feature counts only if the processor
-has it and upstream's wider libraries are installed too.
+Upstream picks its library and several kernels from the processor's flags alone. The CPU
+flavour builds only the AVX2 library, so a feature counts only if the processor has it
+and upstream's AVX-512 libraries are installed too.
 """
 
 import os
@@ -32,7 +32,7 @@ def interprets_triton() -> bool:
 
 
 def lacks_16_bit_matmul() -> bool:
-    """This one follows the processor alone, since torch brings those kernels."""
+    """This depends on the processor alone, since torch brings those kernels itself."""
     return platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
 
 

@@ -1,4 +1,4 @@
-"""Collectives over uneven shares, which MoE layers need under data parallelism."""
+"""Collectives over unequal sizes, which MoE layers need under data parallelism."""
 
 from typing import Any
 

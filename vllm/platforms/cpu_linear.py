@@ -1,7 +1,8 @@
 """A 16-bit linear layer for processors without 16-bit arithmetic.
 
-Torch's own is several times slower there than float32. This one widens both operands,
-and like torch's it sums in float32 and rounds once. It reads the live weights.
+Torch's own is several times slower there than float32. This one converts both operands
+to float32, and like torch's it sums in float32 and rounds once. It keeps no copy of the
+weights, so it sees any change to them.
 """
 
 import torch
@@ -11,7 +12,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 # With fewer rows, widening the weights costs more than it saves.
 _MIN_ROWS = 4
-# Widened in slices that stay in cache, which also bounds the memory that they take.
+# The weights are widened in slices that stay in cache, which also bounds their memory.
 _WEIGHTS_PER_SLICE = 1 << 21
 
 
@@ -35,7 +36,8 @@ def _empty_result(
     return x.new_empty(*x.shape[:-1], len(weight))
 
 
-# An op, because a compiled graph would keep the branch that it saw when traced.
+# This is a custom op because a compiled graph would keep the `_MIN_ROWS` branch that it
+# saw when traced.
 direct_register_custom_op(
     "widened_linear", _widened_linear, fake_impl=_empty_result, dispatch_key="CPU"
 )

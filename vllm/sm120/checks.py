@@ -14,16 +14,16 @@ Checks = Iterator[tuple[str, bool]]
 
 # Two right answers differ by at most a unit in the last place.
 TOLERANCE = {torch.bfloat16: 2**-7, torch.float16: 2**-10}
-# One M for each tile, none a multiple of it.
+# One batch size M for each tile height, and none is a multiple of its tile.
 BATCHES = (44, 204, 332)
-# More blocks than any tile has pipeline stages.
+# K has more blocks than any tile has pipeline stages, so the stages are reused.
 DEPTH = 9 * ops.BLOCK
 
 
 def compare(
     name: str, ours: Tensor, theirs: Tensor, tolerance: float | None = None
 ) -> tuple[str, bool]:
-    """By the worst row's relative error, so that one bad row or one NaN fails."""
+    """Judge by the worst row's relative error, so that one bad row or NaN fails."""
     difference = (ours.float() - theirs.float()).norm(dim=1)
     error = float((difference / theirs.float().norm(dim=1).clamp(min=1e-30)).max())
     limit = tolerance or TOLERANCE[ours.dtype]

@@ -28,7 +28,7 @@ from vllm.sm120.moe import Quantized, run_experts
 
 
 def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    # Left to itself, upstream rounds scales to powers of two wherever DeepGEMM exists.
+    # By default upstream rounds scales to powers of two wherever DeepGEMM exists.
     return per_token_group_quant_fp8(
         x, ops.BLOCK, column_major_scales=True, use_ue8m0=False
     )
@@ -60,7 +60,7 @@ class Sm120Experts(mk.FusedMoEExpertsModular):
 
     @staticmethod
     def _supports_current_device() -> bool:
-        """`selection` offers this class only once the card has passed."""
+        """`selection` offers this class only after the card's start-up check."""
         return True
 
     @staticmethod
@@ -88,7 +88,7 @@ class Sm120Experts(mk.FusedMoEExpertsModular):
 
     @property
     def expects_unquantized_inputs(self) -> bool:
-        """Ranks that exchange tokens must agree on their form, whatever each runs."""
+        """False if ranks exchange tokens: all must quantise alike, on any kernel."""
         parallel = self.moe_config.moe_parallel_config
         return parallel.dp_size == 1 and not parallel.use_all2all_kernels
 
@@ -106,7 +106,7 @@ class Sm120Experts(mk.FusedMoEExpertsModular):
         expert_tokens_meta: mk.ExpertTokensMetadata | None,
         activation: MoEActivation,
     ) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
-        """The activation's result, each GEMM's in turn, and the output."""
+        """Shapes for the activation's result, each GEMM's in turn, and the output."""
         activated = self.adjust_N_for_activation(N, activation)
         return (M * topk, activated), (M * topk, max(N, K)), (M, K)
 

@@ -36,7 +36,7 @@ def _fits(config: FP8ScaledMMLinearLayerConfig, weight_group: GroupShape) -> Ver
 class Sm120BlockKernel(CutlassFp8BlockScaledMMKernel):
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
-        """`selection` offers this class only once the card has passed."""
+        """`selection` offers this class only after the card's start-up check."""
         return True, None
 
     @classmethod
@@ -53,7 +53,7 @@ class Sm120BlockKernel(CutlassFp8BlockScaledMMKernel):
         super().process_weights_after_loading(layer)
         params = self._get_layer_params(layer)
         if params.block_scale.dtype != torch.float32:
-            # Exact for E8M0 and bfloat16 alike.
+            # The conversion is exact for E8M0 and bfloat16 scales alike.
             scales = params.block_scale.data.float()
             replace_parameter(layer, params.block_scale_attr, scales)
 
@@ -66,7 +66,7 @@ class Sm120BlockKernel(CutlassFp8BlockScaledMMKernel):
 class Sm120TensorKernel(CutlassFP8ScaledMMLinearKernel):
     @classmethod
     def is_supported(cls, compute_capability: int | None = None) -> Verdict:
-        """`selection` offers this class only once the card has passed."""
+        """`selection` offers this class only after the card's start-up check."""
         return True, None
 
     @classmethod
@@ -85,7 +85,8 @@ class Sm120TensorKernel(CutlassFP8ScaledMMLinearKernel):
         output_shape: list,
     ) -> Tensor:
         if Bs.numel() > 1:
-            # Some loaders spread a fused layer's scales over its channels.
+            # Some loaders give a fused layer a scale per channel, which only upstream's
+            # kernel takes.
             return super().apply_scaled_mm(
                 A=A,
                 B=B,

@@ -24,7 +24,7 @@ Launch = Callable[[Problem, int, torch.device], None]
 
 
 def tile_rows_for(rows_per_group: int) -> int:
-    """Any tile gives the same bits. Small ones put more SMs to reading the weights."""
+    """Every tile gives the same bits. Small ones spread the weights over more SMs."""
     return 32 if rows_per_group <= 64 else 64 if rows_per_group <= 256 else 128
 
 
@@ -167,7 +167,7 @@ def implement(launch: Launch, device_type: str = "cuda") -> None:
     ) -> Tensor:
         _check(a, b, 2, out_dtype)
         m, n = a.shape[0], b.shape[0]
-        # The kernels write pairs.
+        # The kernels write pairs of columns, so N is rounded up to even.
         out = a.new_empty((m, n + n % 2), dtype=out_dtype)
         if out.numel():
             problem = _problem(out, a, b, a_scales, b_scales, None)

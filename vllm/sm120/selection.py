@@ -22,7 +22,11 @@ CHECK_TIMEOUT_SECONDS = 300
 
 
 def _run_check(command: list[str]) -> str:
-    """In a process of its own: a kernel that faults or hangs ruins its CUDA context."""
+    """Run the start-up check, and return why it failed, or "".
+
+    It gets a process of its own, because a kernel that faults or hangs ruins its CUDA
+    context.
+    """
     try:
         done = subprocess.run(
             command,
@@ -52,7 +56,7 @@ def _capability() -> tuple[int, int] | None:
 
 @functools.cache
 def _load() -> str:
-    """Put the kernels behind their ops, or say why not. A worker has one card."""
+    """Load the kernels, or return why not. Cached, since a worker has one card."""
     if _capability() not in CAPABILITIES:
         return "this device is not an SM120 or SM121 GPU"
     if (path := library.installed()) is None:
@@ -68,13 +72,14 @@ def _load() -> str:
 def _usable(config: VllmConfig) -> bool:
     if objection := _load():
         logger.warning("Keeping upstream's FP8 kernels over SM120's: %s", objection)
-        # The flag is in the compile cache's key, so no graph that calls ours is reused.
+        # The flag is in the compile cache's key, so clearing it keeps a cached graph
+        # that calls our kernels from being reused.
         config.features.enable_sm120_fp8 = False
     return not objection
 
 
 def linear_kernels(config: VllmConfig, quantization: str, layer: Any) -> list[Any]:
-    """What goes ahead of upstream's kernels for a linear layer."""
+    """The kernels to try before upstream's for a linear layer."""
     from vllm.sm120.linear import Sm120BlockKernel, Sm120TensorKernel
 
     kernels: dict[str, Any] = {

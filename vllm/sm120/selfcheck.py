@@ -26,10 +26,12 @@ from vllm.sm120.checks import BATCHES, DEPTH, Checks, Samples, compare
 from vllm.sm120.experts import Sm120Experts
 from vllm.sm120.moe import Quantized
 
-# For float16 too: upstream's kernels need not accumulate in full FP32.
+# bfloat16's tolerance applies to float16 too, because upstream's kernels need not
+# accumulate in full FP32.
 GEMM_TOLERANCE = checks.TOLERANCE[torch.bfloat16]
-# A layer quantises twice, at about 2.6% each time, and upstream may use another grid.
-# A token sent to a wrong expert is off by about 100%. `checks` holds each part tightly.
+# An MoE layer quantises twice, with about 2.6% error each time, and upstream may round
+# to other values. A token sent to a wrong expert is off by about 100%, so this loose
+# limit catches it. `checks` holds each part to a tight limit.
 LAYER_TOLERANCE = 0.15
 
 

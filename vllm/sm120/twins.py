@@ -27,7 +27,8 @@ def scaled_mm(
     out = torch.zeros(m, n, dtype=torch.float32, device=a.device)
     for index in range(k // BLOCK):
         block = slice(index * BLOCK, (index + 1) * BLOCK)
-        # Exact in float64, so the twin does not depend on its batch either.
+        # The dot products are exact in float64, so like the kernels, the twin gives a
+        # row the same bits in any batch.
         dots = (a[:, block].double() @ b[:, block].double().T).float()
         out += dots * (a_scales[:, index, None] * b_scales[:, index])
     return out.to(out_dtype)
