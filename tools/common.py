@@ -51,7 +51,10 @@ def fingerprint(files: Iterable[Path], *facts: str) -> str:
 
 
 def once(cached: Path, make: Callable[[Path], None]) -> Path:
-    """`make` writes a file of the same name into the folder that it is given."""
+    """Make `cached` unless it exists, under a lock.
+
+    `make` must write a file of the same name into the folder that it is given.
+    """
     if cached.exists():
         return cached
     cached.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""What the wheel holds: its flavour, metadata and files."""
+"""What the wheel holds: its flavour (CPU or CUDA), metadata and files."""
 
 import configparser
 import contextlib
@@ -13,7 +13,7 @@ from pathlib import Path
 from tools import native, series, sm120, upstream
 from tools.common import PIN, ROOT, BuildError
 
-# Only extras upstream.
+# We always need these, which upstream lists only as extras.
 _OUR_REQUIREMENTS = ["scipy", "matplotlib"]
 _BUILD_TOOLS = ("cmake>=3.26", "ninja")
 # The `cpu-*` patches call into these files, so the stock baseline has them too.
@@ -34,7 +34,7 @@ def _base_is_cpu_build() -> bool:
 class Flavour:
     cpu: bool
     stock: bool = False
-    """Only the `cpu-*` patches: a baseline to compare the fork with."""
+    """Apply only the `cpu-*` patches, as a baseline to compare the fork with."""
 
     @classmethod
     def from_env(cls) -> "Flavour":
@@ -126,7 +126,7 @@ class Flavour:
 
 
 def add_sm120_kernels(package: Path) -> None:
-    """They are optional, so a machine that cannot build them still gets its wheel."""
+    """The kernels are optional: a machine that cannot build them still gets a wheel."""
     try:
         compiler = sm120.Compiler.find()
     except sm120.NoCompiler as error:

@@ -1,8 +1,9 @@
 """`make install`: the fork in a virtual environment, with our files linked in.
 
-An editable install cannot work, because its finder loses to the checkout's own
-`vllm/` folder. So the wheel is installed, and each of our files is then replaced by a
-link. Folders are never linked: uninstalling would delete the checkout's files.
+An editable install cannot work, because Python would import the checkout's own `vllm/`
+folder, which lacks upstream's files, in its place. So the wheel is installed, and each
+of our files is then replaced by a link. Folders are never linked: uninstalling would
+delete the checkout's files.
 """
 
 import os

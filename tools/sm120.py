@@ -42,7 +42,11 @@ def _cutlass_headers(scratch: Path) -> Path:
 
 @functools.cache
 def _objection(nvcc: str, arch: str) -> str:
-    """Preprocessing nothing shows an nvcc that is too old, or that rejects g++."""
+    """Why `nvcc` is unusable, or "".
+
+    Preprocessing an empty file shows whether it is too old or rejects the installed
+    g++.
+    """
     command = (nvcc, f"-arch={arch}", "-E", "-x", "cu", os.devnull, "-o", os.devnull)
     try:
         run(*command, failure=f"{nvcc} cannot compile for {arch}")

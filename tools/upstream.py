@@ -20,7 +20,7 @@ _PURE_WHEEL = "-none-any.whl"
 
 def _download(project: str, version: str, suffix: str, folder: Path) -> Path:
     if suffix == _PURE_WHEEL and not find_spec("unearth"):
-        # The SM120 benchmark runs outside our build's environment.
+        # The SM120 benchmark runs outside the build's environment, which has `unearth`.
         run(
             *(sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder),
             *("--only-binary=:all:", f"{project}=={version}"),

@@ -25,7 +25,7 @@ class Future:
     digest: bytes
     num_samples: int
     num_tokens: int
-    """Of all its samples' prompts, as each holds a copy."""
+    """The prompt tokens of all its samples, as each sample holds a copy."""
     last_used: float
     task: asyncio.Task[None] = field(init=False)
     outcome: bytes | SampleError | None = None
@@ -39,7 +39,8 @@ class Futures:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._futures: dict[str, Future] = {}
-        # Kept in case the reply was lost, and the first to go. Oldest first.
+        # Collected results, oldest first. They are kept in case the reply was lost, and
+        # are the first to be dropped for room.
         self._collected: OrderedDict[str, None] = OrderedDict()
         self._num_pending_samples = 0
         self._num_pending_tokens = 0
@@ -75,7 +76,10 @@ class Futures:
     async def collect(
         self, request_id: str, wait_s: float
     ) -> bytes | SampleError | None:
-        """The outcome, or None if there is none yet. Leaving early cancels nothing."""
+        """The outcome, or None if there is none yet.
+
+        Cancelling this call does not cancel the sample.
+        """
         future = self._find(request_id)
         if future.outcome is None:
             await asyncio.wait([future.task], timeout=wait_s)
@@ -116,7 +120,8 @@ class Futures:
         self._num_pending_tokens += sign * future.num_tokens
 
     def _make_room(self, future: Future) -> None:
-        # One that is over the limit by itself still runs alone, or it would never run.
+        # A request that exceeds the limit by itself is let in when nothing else is
+        # pending, or it could never run.
         if 0 < self._num_pending_tokens > MAX_PENDING_TOKENS - future.num_tokens:
             raise SampleError(
                 HTTPStatus.TOO_MANY_REQUESTS,
@@ -141,7 +146,7 @@ class Futures:
         try:
             outcome = await work()
         except SampleError as error:
-            # A copy, as the traceback would keep the prompt alive.
+            # The error is copied, as its traceback would keep the prompt alive.
             outcome = type(error)(error.status, error.message)
         if self._futures.get(request_id) is future:
             future.outcome, future.last_used = outcome, self._clock()

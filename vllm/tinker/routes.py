@@ -63,9 +63,10 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 
 def _open_generate(app: FastAPI) -> None:
-    """Without --enable-scale-out, upstream puts refusals at all of that flag's paths.
+    """Serve upstream's token-in, token-out route, which the client samples through.
 
-    Only this one is replaced: sampling needs neither rendering nor aborting by id.
+    Without --enable-scale-out, upstream refuses every path of that flag. Only this one
+    is opened, because sampling needs neither rendering nor aborting by id.
     """
     [route] = [r for r in upstream.router.routes if _path(r) == GENERATE_PATH]
     app.router.routes[:] = [

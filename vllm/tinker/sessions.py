@@ -1,7 +1,7 @@
 """The SDK's sessions, which live while they send heartbeats or samples.
 
-A sampling session is only a name that spells out its session and model, so a trainer
-that makes one at every step costs no memory.
+A sampling session is not stored: its id contains its session's id and its model. So a
+trainer that makes one at every step costs no memory.
 """
 
 import asyncio
