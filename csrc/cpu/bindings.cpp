@@ -42,6 +42,22 @@ void reflect_op(const at::Tensor& out, const at::Tensor& x, const at::Tensor& v)
   });
 }
 
+at::Tensor draw_op(const at::Tensor& logits, const at::Tensor& seeds, const at::Tensor& steps,
+                   const at::Tensor& is_greedy) {
+  TORCH_CHECK(logits.dim() == 2 && logits.stride(1) == 1);
+  for (const at::Tensor& each : {seeds, steps, is_greedy}) {
+    TORCH_CHECK(each.is_contiguous() && each.numel() == logits.size(0));
+  }
+  at::Tensor out = seeds.new_empty({logits.size(0)});
+  for_dtype(logits, [&]<typename Dtype>(Dtype) {
+    draw<Dtype>({out.data_ptr<int64_t>(), size_t(out.numel())},
+                static_cast<const typename Dtype::Stored*>(logits.const_data_ptr()),
+                logits.stride(0), logits.size(1), seeds.const_data_ptr<int64_t>(),
+                steps.const_data_ptr<int64_t>(), is_greedy.const_data_ptr<bool>());
+  });
+  return out;
+}
+
 int64_t perturb_op(const at::Tensor& out, const at::Tensor& base, const at::Tensor& blocks,
                    const at::Tensor& scales, const at::Tensor& seeds, const at::Tensor& sigmas) {
   TORCH_CHECK(blocks.is_contiguous() && blocks.size(1) * sizeof(int64_t) == sizeof(Block));
@@ -62,6 +78,8 @@ int64_t perturb_op(const at::Tensor& out, const at::Tensor& base, const at::Tens
 TORCH_LIBRARY(poc, library) {
   library.def("fill_normal(Tensor(a!) out, Tensor spans) -> ()");
   library.impl("fill_normal", c10::kCPU, fill_normal_op);
+  library.def("draw(Tensor logits, Tensor seeds, Tensor steps, Tensor is_greedy) -> Tensor");
+  library.impl("draw", c10::kCPU, draw_op);
   library.def("reflect(Tensor(a!) out, Tensor x, Tensor v) -> ()");
   library.impl("reflect", c10::kCPU, reflect_op);
   library.def(

@@ -20,6 +20,11 @@ template <typename Dtype>
 void reflect(typename Dtype::Stored* out, const typename Dtype::Stored* x,
              const typename Dtype::Stored* v, int64_t num_rows, int64_t width);
 
+// The token that each row of `size` logits samples with the network's noise.
+template <typename Dtype>
+void draw(std::span<int64_t> out, const typename Dtype::Stored* logits, int64_t stride,
+          int64_t size, const int64_t* seeds, const int64_t* steps, const bool* is_greedy);
+
 // A matrix of weights from one checkpoint tensor; see vllm/perturb/kernels/blocks.py.
 struct Block {
   int64_t rows, cols, offset, row_stride, col_stride, name, index, index_stride;

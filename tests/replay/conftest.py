@@ -3,6 +3,7 @@ import torch
 import transformers
 
 from tests.replay.network import EOS, MASKED, positions, top
+from tests.replay.oracle import scores
 from tests.support.oracle import Oracle
 
 
@@ -17,17 +18,41 @@ def ids(tiny_model):
 
 
 @pytest.fixture(scope="session")
-def assert_matches_transformers(oracle, ids):
+def logits_of(oracle, ids):
+    """Transformers' logits before each token of an answer."""
+
     @torch.no_grad()
-    def check(choice, body):
+    def compute(body, token_ids, processed=True):
         prompt = ids(body["messages"][0]["content"])
-        tokens = torch.tensor([prompt + choice["token_ids"]])
+        tokens = torch.tensor([prompt + token_ids])
         logits = oracle.model(tokens).logits[0, len(prompt) - 1 : -1]
-        if body["logprobs_mode"] == "processed_logprobs":
+        if processed:
             logits[: body.get("min_tokens", 0), EOS] = -torch.inf
-            logits /= body["temperature"]
+            logits /= body["temperature"] or 1
             ratios = (logits - logits.amax(-1, keepdim=True)).exp()
             logits[ratios < body.get("min_p", 0)] = -torch.inf
+        return logits
+
+    return compute
+
+
+@pytest.fixture(scope="session")
+def sampled(logits_of):
+    """What the network's noise picks in place of each token of an answer."""
+
+    def pick(body, token_ids):
+        logits = logits_of(body, token_ids).numpy()
+        noised = scores(logits, body["seed"]) if body["temperature"] else logits
+        return noised.argmax(-1).tolist()
+
+    return pick
+
+
+@pytest.fixture(scope="session")
+def assert_matches_transformers(logits_of):
+    def check(choice, body):
+        processed = body["logprobs_mode"] == "processed_logprobs"
+        logits = logits_of(body, choice["token_ids"], processed)
         expected = logits.log_softmax(-1).clamp(min=MASKED)
         for row, token_id, position in zip(
             expected, choice["token_ids"], positions(choice), strict=True

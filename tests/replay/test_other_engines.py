@@ -49,17 +49,21 @@ def test_replays_under_speculative_decoding(
     assert top(positions(bound)[3]) == pytest.approx(free, abs=1e-3)
 
 
-def test_without_the_flag_replay_is_absent(tiny_model, served):
+def test_without_the_flags_replay_and_the_noise_are_absent(tiny_model, served, sampled):
     env = ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}
     with Server(tiny_model("qwen3"), env=env) as server:
-        body = chat(server, max_tokens=24, top_p=0.9, logprobs_mode=MODES[1])
+        body = chat(server, max_tokens=24, logprobs_mode=MODES[1])
         stock = answer(server, body | enforce([9]))
         imported = {line.rpartition("|")[2].strip() for line in server.log.splitlines()}
     assert "vllm.v1.worker.cpu.sampler" in imported
     assert not [name for name in imported if name.startswith("vllm.replay")]
 
-    # The flag changes how tokens are written, and not which are sampled.
-    ours = answer(served, body | {"logprobs_mode": MODES[0]})
+    assert stock["token_ids"] != sampled(body, stock["token_ids"])
+
+    # Replay changes how tokens are written, and not their logprobs.
+    ours = answer(
+        served, body | {"logprobs_mode": MODES[0]} | enforce(stock["token_ids"])
+    )
     assert ours["token_ids"] == stock["token_ids"]
     for a, b in zip(positions(ours), positions(stock), strict=True):
         assert a["logprob"] == pytest.approx(b["logprob"], abs=1e-3)

@@ -4,7 +4,7 @@ The switches are fields of `EngineArgs`, so `LLM(model, strict_seeds=True)` work
 """
 
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from vllm.config.perturb import PerturbConfig
 from vllm.config.poc import PocConfig
@@ -24,6 +24,11 @@ class Features:
     enable_replay: bool = False
     """Serve inference replay on /v1/chat/completions, and give logprobs' tokens as
     decimal ids. VLLM_POC_PROFILE=gonka turns it on."""
+    replay_mode: Literal["one-pass", "stepwise"] = "one-pass"
+    """Run a replay as one prefill of prompt and answer, or token by token."""
+    sampling_noise: Literal["stock", "philox"] = "stock"
+    """With "philox", a seeded request samples with the Gonka network's noise, so that
+    an audit can check it. VLLM_POC_PROFILE=gonka chooses that."""
     enable_sm120_fp8: bool = False
     """Use this fork's FP8 kernels on SM120 and SM121 cards, if they agree with
     upstream's at start-up."""

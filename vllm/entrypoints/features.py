@@ -36,7 +36,8 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Features", Features.__doc__)
     for name, kwargs in get_kwargs(Features).items():
         group.add_argument("--" + name.replace("_", "-"), **kwargs)
-    parser.set_defaults(enable_replay=registry.under_profile())
+    if registry.under_profile():
+        parser.set_defaults(enable_replay=True, sampling_noise="philox")
     for settings in _settings():
         settings.add_cli_args(parser)
 

@@ -1,0 +1,48 @@
+"""The network's sampling noise in plain torch, which defines the kernels' results.
+
+It is what `exponential_` draws on a GPU from a seeded generator, once for each token of
+an answer. The kernels differ from it only in the last bit of a logarithm.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from vllm.fork.philox import philox
+
+LEAST_EXPONENTIAL = 2.0**-24
+
+
+class Requests(NamedTuple):
+    """What the noise needs to know of each request, indexed by the request's slot."""
+
+    seeds: torch.Tensor  # int64
+    temperatures: torch.Tensor  # float32; 0 means no noise
+    prompt_lens: torch.Tensor  # int32
+
+
+def exponentials(
+    seeds: torch.Tensor, steps: torch.Tensor, tokens: torch.Tensor
+) -> torch.Tensor:
+    """The float32 draw of each token at that step of an answer, counted from 0."""
+    word = philox(seeds, steps, tokens)[0]
+    uniform = word.float() * 2.0**-32 + 2.0**-33
+    is_near_one = uniform >= 1 - LEAST_EXPONENTIAL
+    return torch.where(is_near_one, LEAST_EXPONENTIAL, -uniform.log())
+
+
+def draw(
+    logits: torch.Tensor,
+    slots: torch.Tensor,
+    positions: torch.Tensor,
+    requests: Requests,
+) -> torch.Tensor:
+    """The token that each row of processed logits samples.
+
+    A row belongs to the request in `slots`, and follows the input at `positions`.
+    """
+    steps = positions + 1 - requests.prompt_lens[slots]
+    tokens = torch.arange(logits.shape[1], device=logits.device)
+    noise = -exponentials(requests.seeds[slots, None], steps[:, None], tokens).log()
+    is_greedy = requests.temperatures[slots, None] == 0
+    return (logits.float() + noise.masked_fill(is_greedy, 0)).argmax(-1)
