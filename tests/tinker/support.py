@@ -78,14 +78,16 @@ def assert_sample_logprobs(oracle, prompt, tokens, logprobs):
     assert logprobs == pytest.approx(expected, abs=TOLERANCE)
 
 
-def assert_prompt_logprobs(oracle, prompt, logprobs):
-    assert logprobs[0] is None
-    assert_sample_logprobs(oracle, prompt[:1], prompt[1:], logprobs[1:])
+def assert_prompt_logprobs(oracle, prompt, logprobs, last_n=None):
+    first = len(prompt) - last_n if last_n else 1
+    assert logprobs[:first] == [None] * first
+    assert_sample_logprobs(oracle, prompt[:first], prompt[first:], logprobs[first:])
 
 
-def assert_top_logprobs(oracle, prompt, k, rows):
-    assert rows[0] is None
-    values, ids = distributions(oracle, prompt)[:-1].topk(k)
-    assert [[token for token, _ in row] for row in rows[1:]] == ids.tolist()
-    found = [logprob for row in rows[1:] for _, logprob in row]
+def assert_top_logprobs(oracle, prompt, k, rows, last_n=None):
+    first = len(prompt) - last_n if last_n else 1
+    assert rows[:first] == [None] * first
+    values, ids = distributions(oracle, prompt)[first - 1 : -1].topk(k)
+    assert [[token for token, _ in row] for row in rows[first:]] == ids.tolist()
+    found = [logprob for row in rows[first:] for _, logprob in row]
     assert found == pytest.approx(values.flatten().tolist(), abs=TOLERANCE)

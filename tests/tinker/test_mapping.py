@@ -16,6 +16,19 @@ def engine_params(**fields):
     return [body["sampling_params"] for body in bodies]
 
 
+def last_n(n):
+    return payload([5, 6, 7], prompt_logprobs=True, prompt_logprobs_last_n=n)
+
+
+def targets(data, **layout):
+    matrix = {"data": data, "shape": [2, 2]} | layout
+    return payload([5, 6, 7], target_prompt_logprobs=matrix)
+
+
+def sparse(starts, columns):
+    return targets([1], sparse_crow_indices=starts, sparse_col_indices=columns)
+
+
 def seeds(seed):
     return {mapping.sample_seed(seed, index) for index in range(MAX_SAMPLES)}
 
@@ -97,8 +110,19 @@ def test_the_prompt_is_scored_once_and_a_greedy_sample_is_computed_once():
         (payload(params={"seed": 2**64}), "seed"),
         (payload(params={"stop": [True]}), "stop: must be strings or token ids"),
         (payload(params={"stop_tokens": [[1, 2]]}), "stop_tokens"),
-        (payload(topk_sample_logprobs=2), "not supported: topk_sample_logprobs"),
-        (payload(prompt_logprobs_last_n=2), "not supported: prompt_logprobs_last_n"),
+        (payload(prompt_alt_tokens_k=2), "not supported: prompt_alt_tokens_k"),
+        (payload(prompt_logprobs_last_n=2), "last_n needs prompt_logprobs"),
+        (last_n(0), "between 1 and 2"),
+        (last_n(3), "between 1 and 2"),
+        (targets([1], shape=[1, 1]), "has 1 rows, and needs 2"),
+        (targets([1, 2, 3]), "3 ids do not fill"),
+        (targets([-1] * 4), "names no token"),
+        (targets([1, 2, 3, -2]), "data.3"),
+        (targets([1] * 4, dtype="float32"), "dtype"),
+        (targets([1], sparse_crow_indices=[0, 0, 1]), "sparse_col_indices"),
+        (sparse([0, 0, 1], [2]), "a column below 2"),
+        (sparse([0, 2, 1], [0]), "3 numbers that rise from 0 to 1"),
+        (sparse([0, 1], [0]), "3 numbers that rise from 0 to 1"),
         (payload(model_path="tinker://a"), "not supported: model_path"),
     ],
 )
@@ -109,7 +133,7 @@ def test_a_refusal_names_its_cause(body, named):
 
 
 def test_a_feature_that_is_off_is_not_refused():
-    off = payload(topk_sample_logprobs=0, record_stability_info=False, model_path=None)
+    off = payload(prompt_alt_tokens_k=0, record_stability_info=False, model_path=None)
     assert SampleRequest.parse(off) == SampleRequest.parse(payload())
 
 

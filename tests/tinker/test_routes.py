@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import orjson
 import pytest
+import tinker
 import uvicorn
 from fastapi import FastAPI
 
@@ -23,6 +24,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
 )
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
+from vllm.fork.access import Access, State, Use
 from vllm.poc.service.gate import ROUND_ACTIVE, InferenceGate
 from vllm.tinker import routes, sdk_routes, sessions
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -46,6 +48,7 @@ class Engine:
         return None
 
     def check_admission(self, n):
+        Access.of(self).check(Use.INFERENCE)
         if self.in_round or self.is_full:
             raise GracefulHTTPError(
                 ROUND_ACTIVE if self.in_round else "full", HTTPStatus(503)
@@ -171,6 +174,30 @@ def test_the_sdk_sits_out_a_round_that_aborts_its_sample(
     engine.ending, engine.in_round = "length", False
     assert future.result(60).sequences[0].tokens == [7, 8]
     assert (len(engine.calls), warnings_in(caplog)) == (2, [])
+
+
+def test_the_sdk_gives_up_on_weights_that_a_failed_undo_left_mixed(
+    server, engine, client
+):
+    Access.of(engine).set(State.MIXED, True)
+    with pytest.raises(tinker.RequestFailedError, match="POST /reset"):
+        sdk_sample(client).result(60)
+    assert engine.replies.count(("/api/v1/asample", 200)) == 1
+    assert server.post("/sample", payload()).status_code == 503
+    Access.of(engine).set(State.MIXED, False)
+    assert sdk_sample(client).result(60).sequences[0].tokens == [7, 8]
+
+
+@pytest.mark.parametrize(
+    ("path", "named"), [("org/model", "org/model"), ("/", "alias")]
+)
+def test_the_base_model_has_a_name_that_the_client_can_load(
+    app, server, client, path, named
+):
+    models = [SimpleNamespace(name="alias", model_path=path)]
+    app.state.openai_serving_models = SimpleNamespace(base_model_paths=models)
+    reply = server.get(f"/api/v1/samplers/{client._sampling_session_id}")
+    assert reply.json()["base_model"] == named
 
 
 def test_the_server_expires_idle_sessions_by_itself(server, monkeypatch):

@@ -21,6 +21,10 @@ def sample(server, **fields):
     return server.ok("/sample", payload(**fields))
 
 
+def target(*ids):
+    return payload([5, 6], target_prompt_logprobs={"data": ids, "shape": [1, len(ids)]})
+
+
 def test_one_sample_has_the_documented_shape(served):
     result = sample(served, session_id="episode 1\n", model=served.model)
     [sequence] = result.pop("sequences")
@@ -56,6 +60,43 @@ def test_a_long_prompt_is_scored_whole_though_it_is_cached(served, oracle):
     result = sample(served, prompt=prompt, num_samples=2, include_prompt_logprobs=True)
     support.assert_prompt_logprobs(oracle, prompt, result["prompt_logprobs"])
     assert result["topk_prompt_logprobs"] is None
+
+
+def test_the_end_of_a_prompt_is_scored_with_its_start_from_the_cache(
+    either_runner, oracle
+):
+    prompt = [index * 41 % 251 for index in range(70)]
+    sample(either_runner, prompt=prompt, params={"max_tokens": 1})
+    hits = either_runner.metric("vllm:prefix_cache_hits_total")
+    result = sample(
+        either_runner,
+        prompt=prompt,
+        params={"max_tokens": 1},
+        prompt_logprobs=True,
+        topk_prompt_logprobs=2,
+        prompt_logprobs_last_n=10,
+        target_prompt_logprobs={"data": [-1] * 68 + [7], "shape": [69, 1]},
+    )
+    support.assert_prompt_logprobs(oracle, prompt, result["prompt_logprobs"], 10)
+    support.assert_top_logprobs(oracle, prompt, 2, result["topk_prompt_logprobs"], 10)
+    *rest, last = result["target_prompt_logprobs"]["data"]
+    assert not any(rest)
+    support.assert_sample_logprobs(oracle, prompt[:-1], [7], [last])
+    # The second block of 32 tokens holds scored rows, so it is computed again.
+    assert either_runner.metric("vllm:prefix_cache_hits_total") - hits == 32
+
+
+def test_it_reports_the_weights_that_made_each_sample(served):
+    def spans():
+        result = sample(served, num_samples=2, return_weight_versions=True)
+        return [sequence["weight_versions"] for sequence in result["sequences"]]
+
+    version = served.ok("/perturb", {"seed": 1, "sigma": 0.01})["weight_version"]
+    try:
+        assert spans() == [[{"version": version, "start": 0, "end": 8}]] * 2
+    finally:
+        served.ok("/reset")
+    assert spans()[0][0]["version"] != version
 
 
 def test_a_prompt_of_one_token_has_nothing_to_score(served):
@@ -122,6 +163,9 @@ def test_without_max_tokens_a_sample_fills_the_context(served):
         (payload(params={"stop": [""]}), 400, "stop"),
         (payload(params={"stop": [9999]}), 400, "stop_token_ids"),
         (payload(topk_prompt_logprobs=21, num_samples=3), 400, "prompt logprobs of 21"),
+        (payload(topk_sample_logprobs=21), 400, "sample logprobs of 21"),
+        (target(9999), 400, "out-of-vocab"),
+        (target(*range(21)), 400, "--max-logprobs"),
         (payload(model="another"), 404, "another"),
     ],
 )

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import tinker
+import torch
 from tinker import types
 
 from tests.support.checks import PROMPT
@@ -46,6 +47,41 @@ def test_it_samples_and_scores_without_a_warning(served, oracle, caplog):
     calls = [line for line in served.log[len(log) :].splitlines() if "/api/v1/" in line]
     assert any("/api/v1/telemetry" in line for line in calls)
     assert all(line.endswith("200 OK") for line in calls)
+
+
+def test_it_gets_the_likeliest_tokens_at_each_sampled_place(client, oracle):
+    result = sdk_sample(client, PROMPT, 2, {"seed": 1}, topk_sample_logprobs=3).result()
+    for s in result.sequences:
+        whole, rows = [*PROMPT, *s.tokens], [None] * len(PROMPT) + s.topk_logprobs
+        support.assert_top_logprobs(oracle, whole, 3, rows, last_n=8)
+        support.assert_sample_logprobs(oracle, PROMPT, s.tokens, s.logprobs)
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_it_scores_chosen_tokens_and_the_end_of_a_prompt(client, oracle, is_sparse):
+    prompt = list(range(20, 40))
+    ids = torch.full((19, 3), -1)
+    ids[7], ids[18, 2] = torch.tensor([0, -1, 9]), 200
+    matrix = types.TensorData.from_torch_sparse(ids, -1) if is_sparse else None
+    result = sdk_sample(
+        client,
+        prompt,
+        include_prompt_logprobs=True,
+        prompt_logprobs_last_n=4,
+        target_prompt_logprobs=matrix or types.TensorData.from_torch(ids),
+    ).result()
+    found = result.target_prompt_logprobs
+    assert (found.sparse_crow_indices is not None) == is_sparse
+    expected = support.distributions(oracle, prompt)[:-1].gather(1, ids.clamp(min=0))
+    assert torch.allclose(found.to_torch(), expected * (ids >= 0), 0, support.TOLERANCE)
+    support.assert_prompt_logprobs(oracle, prompt, result.prompt_logprobs, last_n=4)
+
+
+def test_a_sampler_names_its_base_model(served, client):
+    rest = tinker.RestClient(base_url=served.url, api_key=support.KEY)
+    sampler = rest.get_sampler(client._sampling_session_id).result(60)
+    assert (sampler.base_model, sampler.model_path) == (str(served.model), None)
+    assert served.get("/api/v1/samplers/unknown").status_code == 410
 
 
 def test_many_samples_at_once_from_a_client_and_its_pickled_copy(client, oracle):
@@ -96,8 +132,8 @@ def test_what_is_not_supported_is_named(served, service, client):
     image = types.ImageChunk(data=b"png", format="png", expected_tokens=1)
     with pytest.raises(tinker.BadRequestError, match=r"not supported.*image"):
         client.compute_logprobs(types.ModelInput(chunks=[image])).result(60)
-    with pytest.raises(tinker.BadRequestError, match="topk_sample_logprobs"):
-        sdk_sample(client, topk_sample_logprobs=2).result(60)
+    with pytest.raises(tinker.BadRequestError, match="prompt_alt_tokens_k"):
+        sdk_sample(client, prompt_alt_tokens_k=2).result(60)
     with pytest.raises(tinker.BadRequestError, match=r"training.*not supported"):
         service.create_lora_training_client(base_model=served.model).result(60)
     with pytest.raises(tinker.BadRequestError, match="not supported: model_path"):

@@ -1,6 +1,10 @@
 """A real model, on a server that PoC rounds own and that has strict seeds."""
 
+import json
 import logging
+import os
+import subprocess
+import sys
 
 import pytest
 from transformers import AutoTokenizer
@@ -85,3 +89,29 @@ def test_the_sdk_sits_out_a_round_and_keeps_its_heartbeat(server, client, caplog
     assert len(future.result(300).sequences[0].tokens) == 80
     wait_until(lambda: '/session_heartbeat HTTP/1.1" 200' in server.log[len(log) :])
     assert not [r.message for r in caplog.records if r.levelno >= logging.WARNING]
+
+
+OLD_CLIENT = """
+import json, sys, tinker
+url, key, model, prompt = *sys.argv[1:4], json.loads(sys.argv[4])
+service = tinker.ServiceClient(base_url=url, api_key=key)
+client = service.create_sampling_client(base_model=model)
+params = tinker.SamplingParams(max_tokens=7, temperature=0)
+result = client.sample(tinker.ModelInput.from_ints(prompt), 1, params).result(120)
+text = client.get_tokenizer().decode(result.sequences[0].tokens)
+print(json.dumps([tinker.__version__, client.get_base_model(), text]))
+"""
+
+
+@pytest.mark.parametrize("version", ["0.16.1", "0.33.1"])
+def test_the_sdks_that_skyrl_pins_get_the_tokenizer(server, prompt, version, tmp_path):
+    pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path]
+    subprocess.run([*pip, f"tinker=={version}"], check=True)
+    arguments = [server.url, support.KEY, MODEL, json.dumps(prompt)]
+    printed = subprocess.check_output(
+        [sys.executable, "-c", OLD_CLIENT, *arguments],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        timeout=300,
+    )
+    found = json.loads(printed.splitlines()[-1])
+    assert found == [version, MODEL, "The capital of France is Paris."]

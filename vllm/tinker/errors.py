@@ -31,6 +31,10 @@ class AbortedError(SampleError):
         super().__init__(status, message)
 
 
+class BrokenWeightsError(SampleError):
+    """The server has no whole set of weights, and waiting will not mend that."""
+
+
 @contextmanager
 def refusing() -> Iterator[None]:
     """Raise a refused body as a `SampleError`."""

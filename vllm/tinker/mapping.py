@@ -7,14 +7,13 @@ and makes a call per sample. The samples are the same however they are grouped.
 import asyncio
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
-from typing import Any
 
 from vllm.tinker.errors import AbortedError, SampleError
 from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
+from vllm.tinker.schemas import Json as Json
+from vllm.tinker.scores import PromptScores, likeliest
 
 GENERATE_PATH = "/inference/v1/generate"
-
-Json = dict[str, Any]
 
 _GOLDEN_RATIO_64 = 0x9E3779B97F4A7C15
 
@@ -42,7 +41,7 @@ def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
         "top_k": given.top_k,
         "top_p": given.top_p,
         "max_tokens": given.max_tokens,
-        "logprobs": 0,
+        "logprobs": request.topk_sample_logprobs,
         "stop": strings,
         "stop_token_ids": [stop for stop in stops if isinstance(stop, int)],
         "ignore_eos": given.stop == [],
@@ -57,11 +56,9 @@ def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
     while index < total:
         params = dict(shared)
         n = min(max_n, total - index)
-        if not index and (
-            request.wants_prompt_logprobs or request.topk_prompt_logprobs
-        ):
+        if not index and (scoring := PromptScores(request).params()):
             n = 1  # Each sample of the call would score the prompt again.
-            params["prompt_logprobs"] = request.topk_prompt_logprobs
+            params |= scoring
         params["n"] = n
         if given.seed is not None:
             params["seed"] = sample_seed(given.seed, index)
@@ -72,7 +69,7 @@ def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
     return bodies
 
 
-def _sequence(choice: Json) -> Json:
+def _sequence(request: SampleRequest, choice: Json) -> Json:
     reason = choice["finish_reason"]
     if reason == "abort":
         raise AbortedError
@@ -80,17 +77,20 @@ def _sequence(choice: Json) -> Json:
         raise SampleError(
             HTTPStatus.INTERNAL_SERVER_ERROR, f"the sample ended with {reason!r}"
         )
-    return {
+    steps = choice["logprobs"]["content"]
+    sequence = {
         "tokens": choice["token_ids"],
-        "logprobs": [entry["logprob"] for entry in choice["logprobs"]["content"]],
+        "logprobs": [step["logprob"] for step in steps],
         "stop_reason": reason,
     }
-
-
-def _top(row: Json, k: int) -> list[list[Any]]:
-    """The row holds the prompt's own token too, however unlikely."""
-    pairs = [[int(token), entry["logprob"]] for token, entry in row.items()]
-    return sorted(pairs, key=lambda pair: -pair[1])[:k]
+    if k := request.topk_sample_logprobs:
+        sequence["topk_logprobs"] = [
+            likeliest(((top["token_id"], top) for top in step["top_logprobs"]), k)
+            for step in steps
+        ]
+    if request.return_weight_versions:
+        sequence["weight_versions"] = choice["weight_versions"]
+    return sequence
 
 
 async def sample(
@@ -103,23 +103,15 @@ async def sample(
         "prompt_logprobs": None,
         "topk_prompt_logprobs": None,
     }
+    bodies = generate_bodies(request, max_n)
 
     async def call(body: Json) -> list[Json]:
         reply = await generate(body)
-        sequences = [_sequence(choice) for choice in reply["choices"]]
-        if "prompt_logprobs" not in body["sampling_params"]:
-            return sequences
-        # Nothing predicts the first token.
-        rows = reply["prompt_logprobs"][1:]
-        if request.wants_prompt_logprobs:
-            scored = zip(rows, body["token_ids"][1:], strict=True)
-            values = (row[str(token)]["logprob"] for row, token in scored)
-            result["prompt_logprobs"] = [None, *values]
-        if k := request.topk_prompt_logprobs:
-            result["topk_prompt_logprobs"] = [None, *(_top(row, k) for row in rows)]
+        sequences = [_sequence(request, choice) for choice in reply["choices"]]
+        if body is bodies[0]:
+            result.update(PromptScores(request).read(reply))
         return sequences
 
-    bodies = generate_bodies(request, max_n)
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(call(body)) for body in bodies]

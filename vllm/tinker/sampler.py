@@ -18,10 +18,10 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.exceptions import GracefulHTTPError
-from vllm.fork.access import Access
+from vllm.fork.access import Access, State
 from vllm.logger import init_logger
 from vllm.tinker import mapping
-from vllm.tinker.errors import AbortedError, SampleError
+from vllm.tinker.errors import AbortedError, BrokenWeightsError, SampleError
 from vllm.tinker.mapping import Json
 from vllm.tinker.schemas import SampleRequest
 from vllm.utils import random_uuid
@@ -34,7 +34,9 @@ _MAX_CALL_TOKENS = 2**18
 
 
 def _error(reply: ErrorResponse) -> SampleError:
-    return SampleError(reply.error.code, reply.error.message)
+    is_broken = reply.error.message == State.MIXED.value
+    kind = BrokenWeightsError if is_broken else SampleError
+    return kind(reply.error.code, reply.error.message)
 
 
 def _inner_request(raw_request: Request, request: SampleRequest) -> Request:

@@ -1,6 +1,6 @@
 """Request bodies and their limits. A field that we would not act on is refused."""
 
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import quote
 
@@ -21,6 +21,8 @@ MAX_CHUNKS = 16_384
 MAX_STOPS = 4096
 MAX_NAME_LENGTH = 1024
 
+Json = dict[str, Any]
+
 _VISIBLE = "".join(map(chr, range(0x21, 0x7F)))
 
 
@@ -36,6 +38,7 @@ def _int_as_text(value: Any) -> Any:
 
 
 Count = Annotated[StrictInt, Field(ge=0, lt=2**31)]
+Counts = Annotated[list[Count], Field(fail_fast=True)]
 Real = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME_LENGTH)]
 Stops = Annotated[
@@ -82,7 +85,7 @@ class Body(BaseModel):
 
 class Chunk(Body):
     type: Literal["encoded_text"] = "encoded_text"
-    tokens: Annotated[list[Count], Field(fail_fast=True)]
+    tokens: Counts
 
     @classmethod
     def _refuse_unsupported(cls, given: dict[str, Any]) -> None:
@@ -119,8 +122,42 @@ class Params(Body):
     stop_tokens: Stops = []
 
 
+class TokenMatrix(Body):
+    """The SDK's `TensorData`, holding token ids."""
+
+    data: Annotated[
+        list[Annotated[StrictInt, Field(ge=-1, lt=2**31)]], Field(fail_fast=True)
+    ]
+    dtype: Literal["int64"] = "int64"
+    shape: Annotated[Counts, Field(min_length=2, max_length=2)]
+    sparse_crow_indices: Counts | None = None
+    sparse_col_indices: Counts | None = None
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        num_rows, width = self.shape
+        starts, columns = self.sparse_crow_indices, self.sparse_col_indices
+        if max(self.data, default=-1) < 0:
+            raise ValueError("names no token")
+        if starts is None and columns is None:
+            if len(self.data) != num_rows * width:
+                raise ValueError(f"{len(self.data)} ids do not fill {self.shape}")
+        elif not columns or len(columns) != len(self.data) or max(columns) >= width:
+            raise ValueError(f"sparse_col_indices needs a column below {width} per id")
+        elif (
+            not starts
+            or (len(starts), starts[0], starts[-1]) != (num_rows + 1, 0, len(columns))
+            or any(a > b for a, b in pairwise(starts))
+        ):
+            raise ValueError(
+                f"sparse_crow_indices needs {num_rows + 1} numbers that rise from 0 "
+                f"to {len(columns)}"
+            )
+        return self
+
+
 class SampleRequest(Body):
-    lacking = ("topk_sample_logprobs", "prompt_alt_tokens_k", "record_stability_info")
+    lacking = ("prompt_alt_tokens_k", "record_stability_info")
 
     type: Literal["sample"] = "sample"
     prompt: Prompt
@@ -131,6 +168,28 @@ class SampleRequest(Body):
     prompt_logprobs: StrictBool = False
     include_prompt_logprobs: StrictBool = False
     topk_prompt_logprobs: Count = 0
+    topk_sample_logprobs: Count = 0
+    prompt_logprobs_last_n: Count | None = None
+    target_prompt_logprobs: TokenMatrix | None = None
+    return_weight_versions: StrictBool = False
+
+    @model_validator(mode="after")
+    def _scores_fit_the_prompt(self) -> Self:
+        num_rows = self.prompt.num_tokens - 1  # Nothing predicts the first token.
+        if (last_n := self.prompt_logprobs_last_n) is not None:
+            if not self.wants_prompt_logprobs:
+                raise ValueError("prompt_logprobs_last_n needs prompt_logprobs")
+            if not 1 <= last_n <= num_rows:
+                raise ValueError(
+                    f"prompt_logprobs_last_n must be between 1 and {num_rows}, the "
+                    "number of prompt tokens after the first"
+                )
+        if (matrix := self.target_prompt_logprobs) and matrix.shape[0] != num_rows:
+            raise ValueError(
+                f"target_prompt_logprobs has {matrix.shape[0]} rows, and needs "
+                f"{num_rows}: one for each prompt token after the first"
+            )
+        return self
 
     @property
     def wants_prompt_logprobs(self) -> bool:

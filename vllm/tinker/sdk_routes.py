@@ -6,6 +6,7 @@ a 429 as a call to wait, and submits a sample again when its future answers 410.
 
 import asyncio
 import hashlib
+import os
 from http import HTTPStatus
 from typing import Annotated, Any, Literal
 
@@ -14,7 +15,7 @@ from fastapi.responses import JSONResponse
 from pydantic import Field, StrictInt
 
 from vllm.tinker import bodies, wire
-from vllm.tinker.errors import AbortedError, SampleError
+from vllm.tinker.errors import AbortedError, BrokenWeightsError, SampleError
 from vllm.tinker.mapping import Json
 from vllm.tinker.sampler import Sampler
 from vllm.tinker.schemas import MAX_NAME_LENGTH, Body, Name, SampleRequest
@@ -77,7 +78,7 @@ def _sessions(request: Request) -> Sessions:
 def _is_refusal(error: SampleError) -> bool:
     """The engine is paused, full, or taken by a PoC round: later will do."""
     return error.status == HTTPStatus.SERVICE_UNAVAILABLE and not isinstance(
-        error, AbortedError
+        error, AbortedError | BrokenWeightsError
     )
 
 
@@ -155,6 +156,17 @@ async def create_sampling_session(request: Request) -> Json:
     return {"type": "create_sampling_session", "sampling_session_id": name}
 
 
+@router.get("/samplers/{sampler_id:path}")
+async def get_sampler(sampler_id: str, request: Request) -> Json:
+    """The model beneath a sampler's adapter or member. The SDK loads its tokenizer."""
+    _sessions(request).use_sampling(sampler_id)
+    base = request.app.state.openai_serving_models.base_model_paths[0]
+    # The client can fetch a checkpoint from the hub, but not from this server's disk.
+    is_local = await asyncio.to_thread(os.path.exists, base.model_path)
+    name = base.name if is_local else base.model_path
+    return {"sampler_id": sampler_id, "base_model": name, "model_path": None}
+
+
 @router.post("/asample", openapi_extra=AsampleRequest.reader().openapi)
 async def asample(request: Request) -> Json:
     """Start a sample, or find the one that an earlier try started."""
@@ -176,6 +188,8 @@ async def asample(request: Request) -> Json:
     if not sessions.futures.is_retry(request_id, digest):
         try:
             sampler.admit(body)
+        except BrokenWeightsError:
+            pass  # The future will report it. The SDK would retry a 5xx from here.
         except SampleError as error:
             if _is_refusal(error):
                 raise SampleError(HTTPStatus.TOO_MANY_REQUESTS, error.message) from None

@@ -15,6 +15,7 @@ from vllm.tinker.mapping import Json
 MEDIA_TYPE = "application/x-protobuf"
 
 _STOP_REASONS = {"stop": 0, "length": 1}
+_FLOAT32 = 1
 # The token and logprob that the SDK reads as an empty place in a top-k row.
 _EMPTY = [0, -99999.0]
 
@@ -49,7 +50,10 @@ def _floats(values: Any) -> bytes:
 
 def _sequence(sequence: Json) -> bytes:
     reason = _STOP_REASONS[sequence["stop_reason"]]
-    return _message(reason, _ints(sequence["tokens"]), _floats(sequence["logprobs"]))
+    top = [_top(sequence["topk_logprobs"])] if "topk_logprobs" in sequence else []
+    return _message(
+        reason, _ints(sequence["tokens"]), _floats(sequence["logprobs"]), *top
+    )
 
 
 def _top(rows: list[Any]) -> bytes:
@@ -59,12 +63,26 @@ def _top(rows: list[Any]) -> bytes:
     return _message(_ints(table[..., 0]), _floats(table[..., 1]), k, len(rows))
 
 
+def _matrix(matrix: Json) -> bytes:
+    values = _floats(matrix["data"])
+    if "sparse_crow_indices" in matrix:
+        indices = (matrix[f"sparse_{name}_indices"] for name in ("crow", "col"))
+        parts = (np.asarray(each, "<i8").tobytes() for each in indices)
+        content = _field(2, _message(values, *parts))
+    else:
+        content = _field(1, values)
+    shape = (_field(4, size) for size in matrix["shape"])
+    return b"".join([content, _field(3, _FLOAT32), *shape])
+
+
 def encode(result: Json) -> bytes:
     fields = [_field(1, _sequence(sequence)) for sequence in result["sequences"]]
     if result["prompt_logprobs"] is not None:
         fields.append(_field(2, _floats(result["prompt_logprobs"])))
     if result["topk_prompt_logprobs"] is not None:
         fields.append(_field(3, _top(result["topk_prompt_logprobs"])))
+    if "target_prompt_logprobs" in result:
+        fields.append(_field(5, _matrix(result["target_prompt_logprobs"])))
     return b"".join(fields)
 
 
