@@ -11,9 +11,13 @@ SMOLLM2 = json.loads((ROOT / "tests/data/prefill-smollm2.json").read_text())
 TOLERANCE = 0.002
 
 
+def gpu_recording_path(name):
+    """Recordings under the Gonka License cannot be kept here, so their tests skip."""
+    for folder in (ROOT / "tests/data/gpu", ROOT.parent / "shared/data/gpu"):
+        if (folder / name).exists():
+            return folder / name
+    pytest.skip(f"{name}, a recording under the Gonka License, is not in {folder}")
+
+
 def gpu_recording(name):
-    """Other people's artifacts, which their licences keep out of this repository."""
-    path = ROOT.parent / "shared/data/gpu" / name
-    if not path.exists():
-        pytest.skip(f"the recording from real GPUs is not at {path}")
-    return json.loads(path.read_text())
+    return json.loads(gpu_recording_path(name).read_text())

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.poc.cli.conftest import encoded, moved, unit_vectors
-from tests.support.data import ROOT, gpu_recording
+from tests.support.data import gpu_recording_path
 from vllm.poc.cli.verdicts import fraud_cutoff, p_value
 from vllm.poc.validation import StatTest
 
@@ -22,9 +22,7 @@ PNG = b"\x89PNG"
     ],
 )
 def test_the_known_results_from_gpus(poc, a, b, threshold, mean, share, code):
-    names = [f"{a}.json", f"{b}.json"]
-    assert all(map(gpu_recording, names))
-    paths = [ROOT.parent / "shared/data/gpu" / name for name in names]
+    paths = [gpu_recording_path(f"{name}.json") for name in (a, b)]
     flags = ["--dist-threshold", threshold, "--p-mismatch", 0.1, "--json"]
     run = poc("compare", *paths, *flags)
     assert (run.code, run.json["fraud_detected"]) == (code, code == 2)

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.poc.cli.conftest import HEADER, encoded, unit_vectors
-from tests.support.data import ROOT, gpu_recording
+from tests.support.data import gpu_recording, gpu_recording_path
 from vllm.poc import artifacts
 from vllm.poc.cli import writing
 from vllm.poc.cli.reading import read
@@ -115,7 +115,7 @@ def test_a_references_remarks_are_read_and_malformed_ones_noted(read_text, capsy
 )
 def test_recordings_from_gpus_are_read(name, count, shape):
     block_hash = gpu_recording(name)["block_hash"]
-    recording = read(ROOT.parent / "shared/data/gpu" / name, Challenge())
+    recording = read(gpu_recording_path(name), Challenge())
     found = recording.challenge
     assert (len(recording.answers), found.block_hash) == (count, block_hash)
     assert (found.seq_len, found.k_dim, found.max_tokens) == shape
