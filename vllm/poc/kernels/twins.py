@@ -1,6 +1,7 @@
 """Each kernel's twin: the plain-torch function that defines its result."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 
@@ -13,6 +14,8 @@ from vllm.poc.tables import KEEP_LOGITS, Seed
 SUM_WIDTH = 256
 # This bounds memory, since `pick` makes an int64 hash for every dimension of every row.
 ROWS_SCORED_AT_ONCE = 1024
+# The CPU flavour runs the twin `route` for every gate of every decode step.
+_routing_table = cache(chain.routing_table)
 
 
 def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
@@ -84,7 +87,7 @@ def route(
     width: int,
     top_k: int,
 ) -> None:
-    table = chain.routing_table(width, top_k).to(logits)
+    table = _routing_table(width, top_k).to(logits)
     keeps = (hashes == KEEP_LOGITS).unsqueeze(-1)
     out.copy_(logits)
     out[:, :width] = torch.where(keeps, logits[:, :width], table[hashes % width])
