@@ -104,7 +104,7 @@ void reflect_row(typename Dtype::Stored* out, const typename Dtype::Stored* x, c
   }
 }
 
-// A large output is fresh from the kernel, and its page faults cost more than the sums.
+// A large output is new memory, whose first page faults cost more than the arithmetic.
 void ask_for_huge_pages(void* start, int64_t bytes) {
   const auto address = reinterpret_cast<uintptr_t>(start);
   const uintptr_t skipped = -address % 4096;

@@ -26,7 +26,8 @@ namespace sm120 {
 using namespace cute;
 
 constexpr int kSharedMemoryBytes = 101376;
-constexpr int kLoaderThreads = 128;  // One warp loads; registers move by the warpgroup.
+// Only one warp loads, but it takes a whole warpgroup to give registers to the others.
+constexpr int kLoaderThreads = 128;
 constexpr int kMathThreads = 256;
 
 template <class Atom, int kRows, int kColumns, class Warps, int kStages>

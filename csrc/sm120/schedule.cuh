@@ -69,7 +69,8 @@ class Schedule {
   }
 
   CUTE_HOST_DEVICE bool seek(int tile_row) {
-    // In decode most of the experts are empty, and a stride's loads overlap.
+    // While decoding, most experts have no rows. Skipping several at a time lets the
+    // reads of their offsets overlap.
     skip<kStride>(tile_row);
     skip<1>(tile_row);
     return group_ < p_.num_groups;
