@@ -10,6 +10,8 @@ CHAT = "/v1/chat/completions"
 EOS = 2
 DIGITS = {"structured_outputs": {"regex": "[0-9]{3}"}}
 MASKED = -9999.0
+STEPWISE = {"replay_mode": "stepwise"}
+REPLAY_FLAGS = ["--enable-replay", "--sampling-noise=philox"]
 MODES = ["raw_logprobs", "processed_logprobs"]
 
 
@@ -75,13 +77,38 @@ def replay(server, body, choice):
     return answer(server, body | claim_of(choice))
 
 
-def assert_same(ours, theirs):
+def assert_same(ours, theirs, tolerance=1e-3):
     for key in ("token_ids", "finish_reason", "stop_reason"):
         assert ours[key] == theirs[key]
     assert ours["message"]["content"] == theirs["message"]["content"]
     for a, b in zip(positions(ours), positions(theirs), strict=True):
         assert a["token"] == b["token"]
-        assert top(a) == pytest.approx(top(b), abs=1e-3)
+        assert top(a) == pytest.approx(top(b), abs=tolerance)
+        assert a["logprob"] == pytest.approx(b["logprob"], abs=tolerance)
+
+
+def assert_one_pass_is_stepping(server, body):
+    stepped = answer(server, body | STEPWISE)
+    passed = answer(server, body | {"replay_mode": "one-pass"})
+    assert_same(passed, stepped, tolerance=1e-4)
+    assert passed | {"logprobs": None} == stepped | {"logprobs": None}
+    return passed
+
+
+def audit(server, body, token_ids, **fields):
+    return server.ok(CHAT, body | enforce(token_ids) | {"audit": True} | fields)[
+        "audit"
+    ]
+
+
+def assert_replays_and_audits(server, prompt="Hello there"):
+    """For any model and parallelism, with the replay and the noise on."""
+    settings = {"frequency_penalty": 1, "structured_outputs": {"regex": "[0-9]{9}"}}
+    body = chat(server, prompt, logprobs_mode=MODES[1], temperature=2, **settings)
+    executed = answer(server, body)
+    reply = server.ok(CHAT, body | enforce(executed["token_ids"]) | {"audit": True})
+    assert_same(reply["choices"][0], executed)
+    assert reply["audit"]["gaps"] == [0] * 4
 
 
 def gap(ours, theirs):

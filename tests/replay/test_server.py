@@ -10,6 +10,7 @@ from tests.replay.network import (
     EOS,
     MASKED,
     MODES,
+    STEPWISE,
     answer,
     assert_same,
     chat,
@@ -111,13 +112,15 @@ def test_a_prompt_that_fills_the_context_is_the_requests_fault(served):
         assert served.post(CHAT, body).status_code == 400
 
 
-def test_survives_preemption(request, either_runner, assert_matches_transformers):
+def test_stepping_survives_preemption(
+    request, either_runner, assert_matches_transformers
+):
     server = either_runner
     is_quick = request.node.callspec.id == "served"
     trace = [3 + 7 * index % 250 for index in range(300 if is_quick else 12)]
     body = chat(server, logprobs_mode=MODES[1], max_tokens=len(trace))
     before = server.metric("vllm:num_preemptions_total")
-    stream = open_stream(server, body | enforce(trace))
+    stream = open_stream(server, body | enforce(trace) | STEPWISE)
     first = [next(stream), next(stream)]
     with paused(server, preempt=True):
         pass

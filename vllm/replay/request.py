@@ -8,11 +8,12 @@ from typing import Any, get_args
 
 from pydantic import PrivateAttr
 
-from vllm.config import ModelConfig
+from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
 from vllm.renderers import TokenizeParams
-from vllm.replay import claim
+from vllm.replay import claim, stepping
+from vllm.replay.audit import Audit, refusal
 from vllm.sampling_params import SamplingParams
 
 # The fewest that the network compares.
@@ -24,10 +25,16 @@ class AuditedRequest(ChatCompletionRequest):
     enforced_tokens: Any = None
     enforced_str: Any = None
     logprobs_mode: Any = None
+    replay_mode: Any = None
+    audit: Any = None
 
     _trace: list[int] = PrivateAttr(default_factory=list)
     # The part of the trace that must fit: all but an EOS of our own.
     _num_claimed: int = PrivateAttr(default=0)
+    _audit: Audit | None = PrivateAttr(default=None)
+    _engine: VllmConfig | None = PrivateAttr(default=None)
+    # Kept if the replay runs in one pass.
+    _one_pass: SamplingParams | None = PrivateAttr(default=None)
 
     @classmethod
     def from_chat(cls, chat: ChatCompletionRequest) -> "AuditedRequest":
@@ -45,6 +52,10 @@ class AuditedRequest(ChatCompletionRequest):
                 parameter="logprobs_mode",
             )
         return request
+
+    @property
+    def wants_audit(self) -> bool:
+        return self.is_replay and self.audit is not None and self.audit is not False
 
     @property
     def is_replay(self) -> bool:
@@ -70,6 +81,22 @@ class AuditedRequest(ChatCompletionRequest):
             if (limit := vars(self)[field]) is not None
         }
         return self.model_copy(update=limits).build_tok_params(model_config)
+
+    def run_on(self, engine: VllmConfig, num_claimed: int) -> None:
+        """Call it before `force`, which drops the executor's seed."""
+        self._engine = engine
+        if self.replay_mode not in (None, "one-pass", "stepwise"):
+            raise VLLMValidationError(
+                "replay_mode must be 'one-pass' or 'stepwise'.", parameter="replay_mode"
+            )
+        if self.wants_audit:
+            if self.enforced_tokens is None or self.enforced_str:
+                # Text may tokenise differently from how it was sampled.
+                raise refusal("the answer must come as enforced_tokens")
+            architecture = engine.model_config.architecture
+            self._audit = Audit.asked_by(
+                self.audit, architecture, self.seed, num_claimed
+            )
 
     def force(
         self, token_ids: list[int], eos_token_id: int | None, max_model_len: int
@@ -120,4 +147,19 @@ class AuditedRequest(ChatCompletionRequest):
         if self._trace:
             params.trace_decode_token_ids = self._trace[:max_tokens]
             params._is_replay = True
+            if self._engine is not None:
+                self._choose_mode(params, self._engine)
         return params
+
+    def _choose_mode(self, params: SamplingParams, engine: VllmConfig) -> None:
+        obstacle = stepping.obstacle(engine, params)
+        # An audit needs one pass, so it goes before the server's flag.
+        default = "one-pass" if self._audit else engine.features.replay_mode
+        if (self.replay_mode or default) == "stepwise":
+            obstacle = 'replay_mode "stepwise"'
+        if obstacle is None:
+            params._in_one_pass, self._one_pass = True, params
+        if self._audit is not None:
+            if obstacle is not None:
+                raise refusal(f"an audit takes one pass, which {obstacle} prevents")
+            self._audit.request_gaps(params)

@@ -14,6 +14,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionLogProb,
     ChatCompletionRequest,
     ChatCompletionResponse,
+    ChatCompletionStreamResponse,
 )
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
@@ -26,6 +27,7 @@ from vllm.outputs import RequestOutput
 from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
 from vllm.replay import claim
+from vllm.replay.deltas import token_by_token
 from vllm.replay.request import AuditedRequest
 from vllm.tokenizers import TokenizerLike
 
@@ -70,6 +72,18 @@ async def _again(results: list[RequestOutput]) -> AsyncGenerator[RequestOutput, 
 
 def _is_replay(request: ChatCompletionRequest) -> bool:
     return isinstance(request, AuditedRequest) and request.is_replay
+
+
+def _wants_audit(request: ChatCompletionRequest) -> bool:
+    return isinstance(request, AuditedRequest) and request.wants_audit
+
+
+def _verdict(request: Any, result: RequestOutput) -> dict[str, Any]:
+    """Every choice has the same tokens, so one verdict serves them all."""
+    gaps = result.prompt_token_id_logprobs
+    assert gaps is not None
+    # A stop string may have ended the answer before its last row.
+    return request._audit.verdict(gaps[: len(result.outputs[0].token_ids)])
 
 
 def _with_reasoning(request: ChatCompletionRequest) -> ChatCompletionRequest:
@@ -128,6 +142,7 @@ class AuditedChat(OpenAIServingChat):
             raise
         tok_params = tok_params or request.tokenize_params(self.model_config)
         request.reveal(self.model_config.max_logprobs)
+        request.run_on(self.engine_client.vllm_config, len(token_ids))
         request.force(token_ids, self.renderer.get_eos_token_id(), max_model_len)
         rendered = await super().render_chat_request(request, tok_params)
         if not isinstance(rendered, ErrorResponse):
@@ -170,6 +185,36 @@ class AuditedChat(OpenAIServingChat):
             request, results, *args, **kwargs
         )
 
+    async def chat_completion_stream_generator_raw(  # type: ignore[override]
+        self,
+        request: ChatCompletionRequest,
+        results: AsyncIterator[RequestOutput],
+        *args: Any,
+        **kwargs: Any,
+    ) -> AsyncGenerator[ChatCompletionStreamResponse | ErrorResponse, None]:
+        verdict: dict[str, Any] = {}
+
+        async def judged(
+            results: AsyncIterator[RequestOutput],
+        ) -> AsyncGenerator[RequestOutput, None]:
+            async for result in results:
+                # A result without gaps is an error, which upstream goes on to report.
+                if result.prompt_token_id_logprobs is not None:
+                    verdict.update(_verdict(request, result))
+                yield result
+
+        if isinstance(request, AuditedRequest) and request._one_pass is not None:
+            results = judged(results) if request.wants_audit else results
+            results = token_by_token(
+                results, request._one_pass, self.renderer.tokenizer
+            )
+        stream = super().chat_completion_stream_generator_raw
+        async for chunk in stream(request, results, *args, **kwargs):
+            choices = getattr(chunk, "choices", ()) if verdict else ()
+            if any(choice.finish_reason for choice in choices):
+                chunk = chunk.model_copy(update={"audit": verdict})
+            yield chunk
+
     def _make_parser(self, request: ChatCompletionRequest, *args: Any) -> Any:
         parser = super()._make_parser(request, *args)
         is_streamed_replay = request.stream and _is_replay(request)
@@ -193,12 +238,16 @@ class AuditedChat(OpenAIServingChat):
             if isinstance(response, ChatCompletionResponse):
                 for choice in response.choices:
                     choice.message.model_dump_json()  # Finds lone surrogates.
-            return response
         except Exception as error:
             # The executor chose this text, and a parser's ValueError would be a 400.
             logger.warning("A replay is returned unparsed: %s", type(error).__name__)
             kwargs["parser"] = None
-            return await respond(request, _again(finished), *args, **kwargs)
+            response = await respond(request, _again(finished), *args, **kwargs)
+        if isinstance(response, ChatCompletionResponse) and _wants_audit(request):
+            return response.model_copy(
+                update={"audit": _verdict(request, finished[-1])}
+            )
+        return response
 
     @staticmethod
     def _get_decoded_token(

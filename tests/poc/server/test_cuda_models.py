@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.replay.network import REPLAY_FLAGS, assert_replays_and_audits
 from tests.support import checks
 from tests.support.oracle import Oracle
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, SMALL, Server
@@ -25,6 +26,7 @@ def test_both_schemes_and_chat(tiny_model, family, args, prefill_reflects):
     oracle = Oracle(model)
     assert oracle.prefill_reflects == prefill_reflects
     command = [*SERVE, model, *SMALL, *POC, checks.NETWORK_CONTEXT, *args]
+    command += REPLAY_FLAGS
     env = INTERPRETED | INSPECTED | ONE_PROCESS
     with Server(model, command=command, env=env) as server:
         # Upstream's own Triton kernels, on inputs short enough for the interpreter.
@@ -39,3 +41,4 @@ def test_both_schemes_and_chat(tiny_model, family, args, prefill_reflects):
         for prompt in map(checks.long_prompt, (300, 600)):
             assert server.greedy(prompt, 2) == oracle.greedy(prompt, 2)
         assert server.metric("vllm:prefix_cache_hits_total") > 0
+        assert_replays_and_audits(server, "ab" * 255)  # Over two steps.

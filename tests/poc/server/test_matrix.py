@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.replay.network import REPLAY_FLAGS, assert_replays_and_audits
 from tests.support import checks, tiny_models
 from tests.support.oracle import Oracle
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
@@ -11,6 +12,7 @@ from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 pytestmark = pytest.mark.slow
 
 POC = ["--enable-poc", "--poc-step-tokens=40", "--poc-callback-interval=0.2"]
+POC += REPLAY_FLAGS
 # Two of these, in one pass, do not fit a step.
 CHAIN = {"seq_len": 17, "max_tokens": 6}
 
@@ -20,6 +22,7 @@ def check(server, receiver):
     checks.assert_matches_oracle(server, oracle, [0, 1, 2], seq_len=75)
     checks.assert_decodes_like_the_oracle(server, oracle, [0, 1], **CHAIN)
     checks.assert_mines_beside_chat(server, oracle, receiver)
+    assert_replays_and_audits(server)
     return oracle
 
 
