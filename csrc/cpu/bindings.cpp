@@ -73,6 +73,38 @@ int64_t perturb_op(const at::Tensor& out, const at::Tensor& base, const at::Tens
   return changed;
 }
 
+void fill_signs_op(const at::Tensor& out, const at::Tensor& keys, int64_t name, int64_t side,
+                   int64_t index) {
+  const auto* rows = reinterpret_cast<const SignKey*>(keys.const_data_ptr<int64_t>());
+  fill_signs(data<Float32>(out), {rows, size_t(keys.size(0))}, name, side, index, out.size(1));
+}
+
+void add_members_op(const at::Tensor& y, const at::Tensor& x, const at::Tensor& segments,
+                    const at::Tensor& tokens, int64_t rank,
+                    const std::optional<at::Tensor>& experts,
+                    const std::optional<at::Tensor>& gates) {
+  TORCH_CHECK(segments.is_contiguous() && segments.size(2) * sizeof(int64_t) == sizeof(Segment));
+  TORCH_CHECK(tokens.is_contiguous() && tokens.size(1) * sizeof(int64_t) == sizeof(Token));
+  const MemberRows rows{
+      .count = y.size(0),
+      .per_token = y.size(0) / tokens.size(0),
+      .per_input = y.size(0) / x.size(0),
+      .y_stride = y.stride(0),
+      .x_stride = x.stride(0),
+      .rank = rank,
+      .num_experts = segments.size(0),
+      .num_segments = segments.size(1),
+      .segments = reinterpret_cast<const Segment*>(segments.const_data_ptr<int64_t>()),
+      .tokens = reinterpret_cast<const Token*>(tokens.const_data_ptr<int64_t>()),
+      .experts = experts ? experts->const_data_ptr<int32_t>() : nullptr,
+      .gates = gates ? gates->const_data_ptr<float>() : nullptr,
+  };
+  for_dtype(y, [&]<typename Dtype>(Dtype) {
+    using Stored = typename Dtype::Stored;
+    add_members<Dtype>(static_cast<Stored*>(y.data_ptr()), static_cast<Stored*>(x.data_ptr()), rows);
+  });
+}
+
 }  // namespace
 
 TORCH_LIBRARY(poc, library) {
@@ -86,6 +118,12 @@ TORCH_LIBRARY(poc, library) {
       "perturb(Tensor(a!) out, Tensor base, Tensor blocks, Tensor scales, Tensor seeds, "
       "Tensor sigmas) -> int");
   library.impl("perturb", c10::kCPU, perturb_op);
+  library.def("fill_signs(Tensor(a!) out, Tensor keys, int name, int side, int index) -> ()");
+  library.impl("fill_signs", c10::kCPU, fill_signs_op);
+  library.def(
+      "add_members(Tensor(a!) y, Tensor x, Tensor segments, Tensor tokens, int rank, "
+      "Tensor? experts, Tensor? gates) -> ()");
+  library.impl("add_members", c10::kCPU, add_members_op);
 }
 
 }  // namespace poc

@@ -37,4 +37,35 @@ int64_t perturb(typename Dtype::Stored* out, const typename Dtype::Stored* base,
                 std::span<const Block> blocks, const float* scales,
                 std::span<const int64_t> seeds, const float* sigmas);
 
+// One component of a seed's low-rank noise.
+struct SignKey {
+  int64_t seed, component;
+};
+
+// A row of `count` signs, as +1 and -1, for each key.
+void fill_signs(float* out, std::span<const SignKey> keys, int64_t name, int64_t side,
+                int64_t index, int64_t count);
+
+// These two are described in vllm/perturb/kernels/signs.py.
+struct Segment {
+  int64_t name, side, in_at, in_count, in_index, out_at, out_count, out_index;
+};
+struct Token {
+  int64_t seed, scale_bits;
+};
+
+// Which member and expert each row of a layer's output belongs to.
+struct MemberRows {
+  int64_t count, per_token, per_input, y_stride, x_stride, rank, num_experts, num_segments;
+  const Segment* segments;
+  const Token* tokens;
+  const int32_t* experts;  // Null in a dense layer.
+  const float* gates;      // Null if every row has weight 1.
+};
+
+// y += each row's low-rank noise times its row of x.
+template <typename Dtype>
+void add_members(typename Dtype::Stored* y, const typename Dtype::Stored* x,
+                 const MemberRows& rows);
+
 }  // namespace poc

@@ -54,12 +54,12 @@ class Block(NamedTuple):
         return self.scale_offset + down * self.scale_stride + across
 
 
-def _signed(word: int) -> int:
+def signed(word: int) -> int:
     return word - (word >> 63 << 64)
 
 
 def name_key(name: str) -> int:
-    return _signed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
+    return signed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
 
 
 class Plan:
@@ -102,7 +102,7 @@ class Noise:
         self, steps: Sequence[tuple[int, float]], device: torch.device
     ) -> None:
         self.steps = steps
-        seeds = [_signed(seed) for seed, _ in steps]
+        seeds = [signed(seed) for seed, _ in steps]
         sigmas = [sigma for _, sigma in steps]
         self.seeds = torch.tensor(seeds, dtype=torch.int64, device=device)
         self.sigmas = torch.tensor(sigmas, dtype=torch.float32, device=device)

@@ -1,4 +1,4 @@
-"""The kernel of `csrc/cpu/perturb.cpp`, which the CPU flavour installs."""
+"""The kernels of `perturb.cpp` and `signs.cpp`, which the CPU flavour installs."""
 
 from importlib.util import find_spec
 
@@ -18,3 +18,14 @@ def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> 
     noise.num_changed += torch.ops.poc.perturb(
         out, base, plan.table, plan.scales, noise.seeds, noise.sigmas
     )
+
+
+def signs(
+    keys: torch.Tensor, name: int, side: int, index: int, count: int
+) -> torch.Tensor:
+    out = keys.new_empty((len(keys), count), dtype=torch.float32)
+    torch.ops.poc.fill_signs(out, keys, name, side, index)
+    return out
+
+
+add_members = torch.ops.poc.add_members.default

@@ -15,7 +15,9 @@ _MASK = 0xFFFFFFFF
 _ROOT_HALF_BITS = 0x3F3504F3
 
 
-def philox(seed: int, group: torch.Tensor, name: int) -> list[torch.Tensor]:
+def philox(
+    seed: int | torch.Tensor, group: torch.Tensor, name: int
+) -> list[torch.Tensor]:
     """Philox4x32-10, keyed by `seed`, of the counter (`group`, `name`)."""
     a, b = group & _MASK, group >> 32 & _MASK
     c, d = torch.full_like(a, name & _MASK), torch.full_like(a, name >> 32 & _MASK)
@@ -60,17 +62,23 @@ def _grid(block: Block, device: torch.device) -> tuple[torch.Tensor, torch.Tenso
     return rows, torch.arange(block.cols, device=device)
 
 
+def in_stored_units(plan: Plan, block: Block, delta: torch.Tensor) -> torch.Tensor:
+    """A block's `delta`, divided by its scales if it is FP8."""
+    if plan.layout[1] != torch.float8_e4m3fn:
+        return delta
+    scales = plan.scales[block.scale_index(*_grid(block, delta.device))]
+    return torch.where(scales == 0, 0, delta / scales)
+
+
 def add(
     out: torch.Tensor, base: torch.Tensor, plan: Plan, block: Block, delta: torch.Tensor
 ) -> torch.Tensor:
     """Add a block's `delta`, in real units, with one rounding. Counts the changes."""
     before = block.view(base).float()
+    total = before + in_stored_units(plan, block, delta)
     if out.dtype == torch.float8_e4m3fn:
-        scales = plan.scales[block.scale_index(*_grid(block, out.device))]
-        delta = torch.where(scales == 0, 0, delta / scales)
-        after = (before + delta).clamp_(-FP8_MAX, FP8_MAX).to(out.dtype)
-    else:
-        after = (before + delta).to(out.dtype)
+        total.clamp_(-FP8_MAX, FP8_MAX)
+    after = total.to(out.dtype)
     num_changed = (after.float() != before).count_nonzero()
     block.view(out).copy_(after)
     return num_changed
