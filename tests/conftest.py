@@ -36,6 +36,7 @@ def _serve_everything(model, env):
     flags = [f"--enable-{name}" for name in ("poc", "perturb", "tinker", "replay")]
     env = env | INSPECTED | ONE_PROCESS
     flags += ["--block-size=32", "--poc-step-tokens=32", "--sampling-noise=philox"]
+    flags += ["--perturb-members=3"]
     with Server(model, *flags, env=env, api_key="tml-key") as server:
         yield server
 

@@ -3,12 +3,20 @@ import requests
 PROMPT = list(range(5, 75))  # Long enough to reach the prefix cache.
 
 
-def put(server, terms, status=200):
+def put(server, terms, status=200, path="/perturbation"):
     reply = requests.put(
-        f"{server.url}/perturbation", json=terms, headers=server.headers, timeout=300
+        server.url + path, json=terms, headers=server.headers, timeout=300
     )
     assert reply.status_code == status, reply.text
     return reply.json()
+
+
+def recipe_of(server):
+    return server.get("/perturbation/recipe").json()
+
+
+def put_recipe(server, recipe, status=200):
+    return put(server, recipe, status, "/perturbation/recipe")
 
 
 def checksums(server):

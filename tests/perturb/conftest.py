@@ -1,6 +1,10 @@
+from types import SimpleNamespace
+
 import pytest
 
 from tests.perturb.client import put
+
+pytest.register_assert_rewrite("tests.perturb.members")
 
 
 def _reset_afterwards(server):
@@ -18,3 +22,31 @@ def server(served):
 @pytest.fixture
 def each_runner(either_runner):
     yield from _reset_afterwards(either_runner)
+
+
+@pytest.fixture(scope="module")
+def one_rank(tiny_model, tmp_path_factory):
+    from tests.perturb.loaded import configure
+    from vllm import distributed
+    from vllm.config import set_current_vllm_config
+
+    store = tmp_path_factory.mktemp("ranks") / "store"
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        # A mixture of experts, so that their group is made too.
+        with set_current_vllm_config(configure(tiny_model("qwen3_moe"))):
+            distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
+            distributed.ensure_model_parallel_initialized(1, 1)
+    yield
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+
+
+@pytest.fixture
+def block_fp8_loads(monkeypatch):
+    """No CPU kernel here multiplies such weights, but upstream's loaders can run."""
+    from vllm.model_executor.layers.quantization import fp8
+
+    kernel = SimpleNamespace(process_weights_after_loading=lambda layer: None)
+    monkeypatch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: kernel)
+    monkeypatch.setattr(fp8, "expose_input_quant_key", lambda *_: None)

@@ -6,91 +6,22 @@ the copies that a back end packs or derives.
 
 from contextlib import contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.perturb import checkpoints
-from vllm import distributed
-from vllm.config import set_current_vllm_config
+from tests.perturb.loaded import Loaded, configure, differing, state
 from vllm.config.perturb import PerturbConfig
-from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import GracefulHTTPError
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.model_executor.layers.quantization import fp8
-from vllm.model_executor.model_loader import get_model
 from vllm.perturb import export, placement
-from vllm.perturb.layers import same_bits, tensors_of
-from vllm.perturb.loader import serve_rpc
-from vllm.perturb.replies import Coverage, results
+from vllm.perturb.layers import same_bits
+from vllm.perturb.replies import Coverage
 
 STEPS = [(3, 0.02), (2**64 - 1, -0.01)]
 slow = pytest.mark.slow
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_rank(tiny_model, tmp_path_factory):
-    store = tmp_path_factory.mktemp("ranks") / "store"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        # A mixture of experts, so that their group is made too.
-        with set_current_vllm_config(configure(tiny_model("qwen3_moe"))):
-            distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
-
-
-def configure(folder, dtype="float32", **flags):
-    flags = {"max_model_len": 64, "enforce_eager": True} | flags
-    return EngineArgs(folder, dtype=dtype, **flags).create_engine_config()
-
-
-class Loaded:
-    def __init__(self, folder, dtype="float32", flags=None, **settings):
-        perturb_config = PerturbConfig(**settings)
-        self.folder = folder
-        self.config = configure(
-            folder, dtype, perturb_config=perturb_config, **flags or {}
-        )
-        with set_current_vllm_config(self.config):
-            self.model = get_model(vllm_config=self.config)
-        self._worker = SimpleNamespace(
-            vllm_config=self.config,
-            get_model=lambda: self.model,
-            synchronize_device=lambda: None,
-            model_runner=SimpleNamespace(on_target_weights_replaced=lambda: None),
-        )
-
-    def call(self, *call):
-        return results([serve_rpc(self._worker, *call)])
-
-    @property
-    def coverage(self):
-        return Coverage.of(self.call("describe"), self.config.perturb_config)
-
-    def assert_holds(self, tensors, folder):
-        """That it is the plain loader's model of these checkpoint tensors."""
-        rewritten = checkpoints.rewrite(self.folder, folder, tensors)
-        config = configure(rewritten, self.config.model_config.dtype)
-        with set_current_vllm_config(config):
-            assert not differing(
-                state(self.model), state(get_model(vllm_config=config))
-            )
-
-
-def state(model):
-    return {
-        f"{prefix}.{key}": tensor
-        for prefix, module in model.named_modules()
-        for key, tensor in tensors_of(module).items()
-    }
-
-
-def differing(a, b):
-    return {name for name in a.keys() | b if not same_bits(a[name], b[name])}
+pytestmark = pytest.mark.usefixtures("one_rank")
 
 
 @contextmanager
@@ -140,14 +71,6 @@ def test_a_head_stored_twice_moves_once_and_is_exported_twice(tiny_model, tmp_pa
     expected = checkpoints.perturbed(tensors, STEPS, dtype=torch.bfloat16)
     expected["lm_head.weight"] = expected["model.embed_tokens.weight"]
     assert not differing(checkpoints.read(tmp_path), expected)
-
-
-@pytest.fixture
-def block_fp8_loads(monkeypatch):
-    """No CPU kernel here multiplies such weights, but upstream's loaders can run."""
-    kernel = SimpleNamespace(process_weights_after_loading=lambda layer: None)
-    monkeypatch.setattr(fp8, "init_fp8_linear_kernel", lambda **_: kernel)
-    monkeypatch.setattr(fp8, "expose_input_quant_key", lambda *_: None)
 
 
 @pytest.mark.parametrize(

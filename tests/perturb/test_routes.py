@@ -98,10 +98,10 @@ def test_a_list_has_a_limit(server):
 
 
 def test_every_route_needs_the_key(server):
-    for path in ("/perturb", "/restore", "/store_base", "/reset"):
+    for path in ("/perturb", "/restore", "/store_base", "/reset", "/commit"):
         assert server.post(path, A, headers={}).status_code == 401
     assert requests.put(f"{server.url}/perturbation", json=[]).status_code == 401
-    for path in ("/perturbation", "/perturbation/recipe"):
+    for path in ("/perturbation", "/perturbation/recipe", "/perturbation/tensors"):
         assert requests.get(server.url + path).status_code == 401
 
 
@@ -166,6 +166,7 @@ def test_no_switch_during_a_round_or_a_job(server):
     with server.mining():
         for path in ("/perturb", "/reset", "/store_base"):
             assert server.post(path, A).status_code == 409
+        assert server.post("/commit", {"terms": [A]}).status_code == 409
     server.enqueue(range(50_000))
     put(server, [A], 409)
     assert server.get("/perturbation").json() == []

@@ -8,6 +8,7 @@ import tinker
 import torch
 from tinker import types
 
+from tests.perturb import low_rank
 from tests.support.checks import PROMPT
 from tests.tinker import support
 from tests.tinker.support import payload, sdk_sample, tokens_of, wait_for_requests
@@ -177,3 +178,26 @@ def test_a_retry_finds_the_first_tries_sample(served):
     served.ok(f"/api/v1/sessions/{session['session_id']}/finish")
     assert submit(2).status_code == 410
     assert served.post("/api/v1/session_heartbeat", session).status_code == 410
+
+
+def test_a_member_of_a_population_is_a_model(served, service, tmp_path):
+    term = {"seed": 7, "sigma": 0.004, "negate": True, "rank": 1}
+    member = "base@seed=7,sigma=0.004,negate"
+    client = service.create_sampling_client(base_model=member).result()
+    [ours] = sdk_sample(client, params={"seed": 9}).result().sequences
+    ids = [*PROMPT, *ours.tokens]
+    expected = low_rank.logprobs(served.model, [term], ids, tmp_path / "merged")[-8:]
+    assert ours.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    [same] = served.ok("/sample", payload(params={"seed": 9}, model=member))[
+        "sequences"
+    ]
+    assert same["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
+    rest = tinker.RestClient(base_url=served.url, api_key=support.KEY)
+    sampler = rest.get_sampler(client._sampling_session_id).result(60)
+    assert sampler.base_model == served.model
+
+    form = "MODEL@seed=7,sigma=0.001"
+    with pytest.raises(tinker.BadRequestError, match=form):
+        service.create_sampling_client(base_model="base@seed=7").result(60)
+    reply = served.post("/sample", payload(model="base@seed=7"))
+    assert (reply.status_code, form in reply.json()["error"]["message"]) == (400, True)

@@ -6,11 +6,11 @@ The switches are fields of `EngineArgs`, so `LLM(model, strict_seeds=True)` work
 from dataclasses import dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal
 
-from vllm.config.perturb import PerturbConfig
+from vllm.config.perturb import PerturbConfig, with_members
 from vllm.config.poc import PocConfig
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import LoRAConfig, VllmConfig
 
 
 @dataclass(kw_only=True)
@@ -46,6 +46,11 @@ class ForkConfig:
     features: Features = field(default_factory=Features)
     """The fork's other switches."""
 
+    @property
+    def has_members(self) -> bool:
+        """If so, `lora_config` is theirs, and the engine's adapters are members."""
+        return self.perturb_config is not None and self.perturb_config.members > 0
+
 
 @dataclass(kw_only=True)
 class ForkArgs(Features):
@@ -55,6 +60,9 @@ class ForkArgs(Features):
     def fork_config(self) -> dict[str, Any]:
         """The fields of `ForkConfig` that `VllmConfig` is made with."""
         return {"features": self.only_features(), "perturb_config": self.perturb_config}
+
+    def with_members(self, adapters: "LoRAConfig | None") -> "LoRAConfig | None":
+        return with_members(self.perturb_config, adapters)
 
     def with_poc(self, config: "VllmConfig") -> "VllmConfig":
         """PoC is fitted to a configuration that is otherwise final."""

@@ -7,14 +7,19 @@ import argparse
 from dataclasses import field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from vllm.config.flags import Flags
+from vllm.config.lora import LoRAConfig
 from vllm.config.utils import config
 
 if TYPE_CHECKING:
+    from vllm.config import ModelConfig
     from vllm.config.load import LoadConfig
     from vllm.perturb.loader import PerturbLoader
+
+MAX_MEMBERS = 65_536
+MAX_RANK = 64
 
 _VARIABLES = {"scales": "PERTURB_SCALES", "visual": "PERTURB_VISUAL"}
 
@@ -40,6 +45,55 @@ class PerturbConfig:
     its memory is then left for the KV cache."""
     drain_timeout: Annotated[float, Field(gt=0, le=86_400)] = 600.0
     """Seconds for which a switch waits for running requests before it gives up."""
+    members: Annotated[int, Field(ge=0, le=MAX_MEMBERS)] = 0
+    """How many members of a population may share a batch. A request names one in
+    `model`, as in MODEL@seed=7,sigma=0.001."""
+    rank: Annotated[int, Field(ge=1, le=MAX_RANK)] = 1
+    """The rank of the members' noise."""
+    commits: Literal["float32", "stochastic"] = "float32"
+    """How /commit keeps an update that is too small for the served dtype. "float32"
+    adds to a float32 copy of the base, in host memory. "stochastic" needs no memory,
+    but its rounding errors add up."""
+
+    def check_member(self, settings: str) -> None:
+        """Refuse an adapter's path unless it is what follows the @ of a member."""
+        from vllm.perturb.members.names import check
+
+        check(settings, self)
+
+
+@config(config=ConfigDict(arbitrary_types_allowed=True))
+class MembersConfig(LoRAConfig):
+    """Members as upstream sees them: LoRA adapters, of which a batch has so many."""
+
+    noise: str = ""
+    """What decides the layers' graphs, so that it is in the compile cache's key."""
+
+    def verify_with_model_config(self, model_config: "ModelConfig") -> None:
+        if model_config.runner_type != "draft" and not model_config.is_lora_supported:
+            raise ValueError(
+                f"Cannot serve members: {model_config.architecture} does not support "
+                "LoRA, so nothing may be added to its layers' outputs"
+            )
+        super().verify_with_model_config(model_config)
+
+
+def with_members(
+    settings: PerturbConfig | None, adapters: LoRAConfig | None
+) -> LoRAConfig | None:
+    """The engine's LoRA settings, given those of its flags."""
+    if settings is None or not settings.members:
+        return adapters
+    if adapters is not None:
+        raise ValueError("--perturb-members does not work with --enable-lora")
+    if settings.noise != "counter":
+        raise ValueError("--perturb-members needs --perturb-noise counter")
+    return MembersConfig(
+        max_loras=settings.members,
+        max_lora_rank=1,
+        target_modules=[],  # Not the head, which would rule out prompt logprobs.
+        noise=repr((settings.rank, settings.include, settings.exclude)),
+    )
 
 
 _FLAGS = Flags(PerturbConfig, "perturb", _VARIABLES)
@@ -81,6 +135,20 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
             raise ValueError(f"{_FLAGS.flag(next(iter(flags)))} needs --enable-perturb")
         return
     args.perturb_config = build(args, {})
+    if "rank" in _FLAGS.given(args) and not args.perturb_config.members:
+        raise ValueError("--perturb-rank needs --perturb-members")
+
+
+def cpu_experts() -> type | None:
+    """The class that computes a CPU's experts, if members need one of their own."""
+    from vllm.config import get_current_vllm_config
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cpu() and get_current_vllm_config().has_members:
+        from vllm.perturb.members.cpu_experts import UnfusedExperts
+
+        return UnfusedExperts
+    return None
 
 
 def loader_for(load_config: "LoadConfig") -> "PerturbLoader | None":

@@ -1,15 +1,19 @@
 """`vllm perturb export`."""
 
 import argparse
+import os
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork import commands
-from vllm.perturb.state import Recipe, Term, Terms
+from vllm.perturb.state import Recipe, Term, Terms, terms_of
+
+if TYPE_CHECKING:
+    from vllm.perturb.replies import Coverage
 
 _EPILOG = """Other flags are those of `vllm serve`, such as --dtype, --perturb-exclude
 and --tensor-parallel-size. A recipe brings its server's dtype and settings."""
@@ -32,8 +36,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FILE",
         help="The reply of GET /perturbation or /perturbation/recipe; - reads stdin.",
     )
+    source.add_argument(
+        "--server",
+        metavar="URL",
+        type=commands.http_url,
+        help="Copy the weights that a server holds. No model is loaded.",
+    )
     export.add_argument("--sigma", type=float)
     export.add_argument("--negate", action="store_true")
+    export.add_argument("--rank", type=int, help="For a member: its server's rank.")
+    export.add_argument(
+        "--api-key",
+        type=commands.api_key,
+        default=os.environ.get("VLLM_API_KEY"),
+        help="That of --server. Unset, it is VLLM_API_KEY.",
+    )
     return parser
 
 
@@ -42,9 +59,7 @@ def _chosen(args: argparse.Namespace) -> Recipe | list[Term]:
         if args.state is None:
             if args.sigma is None:
                 raise ValueError("--seed needs --sigma")
-            return [Term(seed=args.seed, sigma=args.sigma, negate=args.negate)]
-        if args.sigma is not None or args.negate:
-            raise ValueError("--sigma and --negate go with --seed, not --state")
+            return [Term(**{key: vars(args)[key] for key in Term.model_fields})]
         if args.state == "-":
             text = commands.decode(sys.stdin.buffer.read(), "stdin")
         else:
@@ -58,24 +73,37 @@ def _chosen(args: argparse.Namespace) -> Recipe | list[Term]:
         raise ValueError(f"{place}: {first['msg']}") from None
 
 
-def _export(
-    model: str, output: Path, chosen: Recipe | list[Term], rest: list[str]
-) -> str:
+def _engine_parser(model: str) -> argparse.ArgumentParser:
     # Imported late, so that --help and mistakes are answered at once.
-    from vllm.config import perturb
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.perturb.export import export
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser("vllm perturb export"))
-    perturb.add_settings(parser.add_argument_group())
     parser.set_defaults(model=model, enforce_eager=True)
+    return parser
+
+
+def _report(output: Path, recipe: Recipe, coverage: "Coverage") -> str:
+    lists = [*recipe.stored, recipe.terms]
+    num_touched, num_skipped = coverage.count([t for e in lists for t in terms_of(e)])
+    return (
+        f"Wrote {output} in {recipe.dtype}: {num_touched} tensors perturbed, "
+        f"{num_skipped} left as they were"
+    )
+
+
+def _export(
+    model: str, output: Path, chosen: Recipe | list[Term], rest: list[str]
+) -> str:
+    from vllm.config import perturb
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.perturb.export import export
+
+    parser = _engine_parser(model)
+    perturb.add_settings(parser.add_argument_group())
     saved: dict[str, Any] = {}
-    stored: list[list[Term]] = []
-    if isinstance(chosen, list):
-        terms = chosen
-    else:
-        saved, stored, terms = chosen.settings.model_dump(), chosen.stored, chosen.terms
+    if isinstance(chosen, Recipe):
+        saved = chosen.settings.model_dump() | {"commits": chosen.commits}
         # Only RandOpt's noise depends on how the weights are cut.
         size = chosen.tensor_parallel_size if saved["noise"] == "randopt" else 1
         parser.set_defaults(dtype=chosen.dtype, tensor_parallel_size=size)
@@ -84,21 +112,41 @@ def _export(
     config = EngineArgs.from_cli_args(args).create_engine_config()
     if config.parallel_config.data_parallel_size > 1:
         raise ValueError("one replica is enough: leave --data-parallel-size out")
-    recipe = Recipe.of(config, stored, terms)
-    coverage = export(config, recipe, output)
-    return (
-        f"Wrote {output} in {recipe.dtype}: {len(coverage.touched)} tensors perturbed, "
-        f"{len(coverage.skipped)} left as they were"
-    )
+    if isinstance(chosen, Recipe):
+        recipe = Recipe.of(config, chosen.stored, chosen.terms)
+        recipe.checkpoint = chosen.checkpoint
+    else:
+        recipe = Recipe.of(config, [], chosen)
+    return _report(output, recipe, export(config, recipe, output))
+
+
+def _export_served(args: argparse.Namespace, output: Path, rest: list[str]) -> str:
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.perturb.export import export_served
+    from vllm.perturb.remote import RemoteWeights
+
+    server = RemoteWeights(args.server, args.api_key)
+    parser = _engine_parser(args.model)
+    parser.set_defaults(dtype=server.listing.recipe.dtype)
+    config = EngineArgs.from_cli_args(parser.parse_args(rest)).create_engine_config()
+    export_served(config, server, output)
+    return _report(output, server.listing.recipe, server.listing.coverage)
 
 
 def main(argv: list[str]) -> int:
     def command() -> int:
         try:
-            chosen, output = _chosen(args), args.output.resolve()
+            has_term = args.sigma is not None or args.negate or args.rank is not None
+            if has_term and args.seed is None:
+                raise ValueError("--sigma, --negate and --rank go with --seed")
+            chosen = None if args.server else _chosen(args)
+            output = args.output.resolve()
             if output.exists() and (not output.is_dir() or any(output.iterdir())):
                 raise ValueError(f"{args.output} exists, and is not an empty folder")
-            print(_export(args.model, output, chosen, rest))
+            if chosen is None:
+                print(_export_served(args, output, rest))
+            else:
+                print(_export(args.model, output, chosen, rest))
         except (ValueError, OSError, GracefulHTTPError) as error:
             raise commands.CommandError(str(error)) from None
         return 0

@@ -1,13 +1,14 @@
 """Write perturbed weights as a Hugging Face checkpoint.
 
-The model is loaded as a server would load it, less the KV cache, and each tensor is
-read back from the ranks. So the checkpoint holds the very bits that would be served.
+Each tensor is read back from the ranks: those of a running server, or of a model that
+is loaded as a server would load it. So the checkpoint holds the very bits served.
 """
 
 import json
 import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +17,10 @@ from safetensors.torch import save_file
 
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.perturb.fingerprint import fingerprint, sample_digest
+from vllm.perturb.remote import RemoteWeights
 from vllm.perturb.replies import Coverage, results
-from vllm.perturb.state import Recipe, steps_of
+from vllm.perturb.state import Checkpoint, Recipe, State, base_calls, steps_of
 from vllm.transformers_utils.repo_utils import hf_api
 from vllm.v1.executor import Executor
 
@@ -35,7 +38,7 @@ _SIDE_FILES = [
 ]
 
 Tensors = dict[str, torch.Tensor]
-OnRanks = Callable[..., list[Any]]
+OnRanks = Callable[..., Iterable[Any]]
 
 
 def _shards(
@@ -118,15 +121,33 @@ def _copy_side_files(folder: Path, config: VllmConfig, dtype: str) -> None:
     (folder / "config.json").write_text(json.dumps(described, indent=2) + "\n")
 
 
-def export(config: VllmConfig, recipe: Recipe, output: Path) -> Coverage:
-    """`output` appears whole or not at all."""
-    assert config.perturb_config is not None
+def _checkpoint(config: VllmConfig) -> Iterator[tuple[str, torch.Tensor]]:
+    loader = DefaultModelLoader(config.load_config)
+    return loader.get_all_weights(config.model_config, torch.nn.Module())
+
+
+@contextmanager
+def _new_checkpoint(output: Path, config: VllmConfig, dtype: str) -> Iterator[Path]:
+    """A folder with the side files. It becomes `output` whole, or not at all."""
     output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
         folder = Path(scratch, "checkpoint")
         folder.mkdir()
-        _copy_side_files(folder, config, recipe.dtype)
-        (folder / _RECIPE).write_text(recipe.model_dump_json(indent=2) + "\n")
+        _copy_side_files(folder, config, dtype)
+        yield folder
+        folder.rename(output)
+
+
+def _write_recipe(folder: Path, recipe: Recipe) -> None:
+    text = recipe.model_dump_json(indent=2, exclude_none=True)
+    (folder / _RECIPE).write_text(text + "\n")
+
+
+def export(config: VllmConfig, recipe: Recipe, output: Path) -> Coverage:
+    """Load the model, and make the weights of `recipe` in it."""
+    assert config.perturb_config is not None
+    state, name = State.of(recipe), config.model_config.model
+    with _new_checkpoint(output, config, recipe.dtype) as folder:
         executor = Executor.get_class(config)(config)
 
         def on_ranks(*call: Any) -> list[Any]:
@@ -134,14 +155,37 @@ def export(config: VllmConfig, recipe: Recipe, output: Path) -> Coverage:
 
         try:
             coverage = Coverage.of(on_ranks("describe"), config.perturb_config)
-            for terms in recipe.stored:
-                on_ranks("write", steps_of(terms))
-                on_ranks("store")
-            on_ranks("write", steps_of(recipe.terms))
-            loader = DefaultModelLoader(config.load_config)
-            weights = loader.get_all_weights(config.model_config, torch.nn.Module())
-            write_weights(folder, weights, on_ranks, coverage)
+            if cause := recipe.other_checkpoint(name, coverage.fingerprint):
+                raise ValueError(cause)
+            coverage.check_takes([*state.stored, state.terms], config.perturb_config)
+            for call in base_calls((), state.stored):
+                on_ranks(*call)
+            on_ranks("write", steps_of(state.terms))
+            write_weights(folder, _checkpoint(config), on_ranks, coverage)
         finally:
             executor.shutdown()
-        folder.rename(output)
+        named = Checkpoint(name=name, fingerprint=coverage.fingerprint)
+        _write_recipe(folder, recipe.model_copy(update={"checkpoint": named}))
     return coverage
+
+
+def export_served(config: VllmConfig, server: RemoteWeights, output: Path) -> None:
+    """Copy what a server holds. The checkpoint gives only the tensors without noise."""
+    recipe, coverage = server.listing.recipe, server.listing.coverage
+    known = coverage.touched | coverage.skipped | coverage.same_as.keys()
+    samples, sizes = {}, {}
+    for name, tensor in _checkpoint(config):
+        if name in known:  # A model may tell its loader to pass over some.
+            samples[name], sizes[name] = sample_digest(tensor), tensor.numel()
+    if cause := recipe.other_checkpoint(
+        config.model_config.model, fingerprint(samples)
+    ):
+        raise ValueError(cause)
+    with _new_checkpoint(output, config, recipe.dtype) as folder:
+        write_weights(
+            folder,
+            _checkpoint(config),
+            lambda _, names: server.read(names, sizes),
+            coverage,
+        )
+        _write_recipe(folder, recipe)

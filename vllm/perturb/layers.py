@@ -1,4 +1,4 @@
-"""A layer's base, and how base plus noise reaches what its kernels read.
+"""How base plus noise reaches what a layer's kernels read.
 
 Noise is added to weights as they were loaded, before a back end packs or requantises
 them. Most are left as loaded, and one kernel writes straight into them. For the others
@@ -7,17 +7,16 @@ Either way, no live tensor moves.
 """
 
 import copy
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from vllm.perturb.kernels import Kernel
-from vllm.perturb.kernels.blocks import Noise, Plan
-from vllm.perturb.pieces import Piece
-from vllm.perturb.state import Step
+from vllm.perturb.kernels.blocks import Noise
+from vllm.perturb.weight import Weight as Weight
+from vllm.perturb.weight import as_bits
 
 T = TypeVar("T")
 
@@ -25,8 +24,7 @@ T = TypeVar("T")
 def same_bits(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
-    bits = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[a.itemsize]
-    return torch.equal(a.view(bits), b.to(a.device).view(bits))
+    return torch.equal(as_bits(a), as_bits(b.to(a.device)))
 
 
 def detached(owner: T) -> T:
@@ -41,25 +39,6 @@ def detached(owner: T) -> T:
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
     found = vars(module) | module._buffers | module._parameters
     return {k: v.data for k, v in found.items() if isinstance(v, torch.Tensor)}
-
-
-@dataclass
-class Weight:
-    """A parameter as it was loaded."""
-
-    base: torch.Tensor
-    pieces: list[Piece]
-    """Those that get noise."""
-    plan: Plan | None = None
-
-    def write(self, out: torch.Tensor, kernel: Kernel, noise: Noise) -> torch.Tensor:
-        if self.plan is None or not noise.steps:
-            return out.copy_(self.base, non_blocking=True)
-        source = self.base
-        if source.device != out.device or self.plan.num_elements < out.numel():
-            source = out.copy_(source, non_blocking=True)
-        kernel(out, source, self.plan, noise)
-        return out
 
 
 class PlainLayer:
@@ -78,7 +57,7 @@ class PlainLayer:
 
     def store(self, kernel: Kernel) -> None:
         for weight, live in self._live:
-            weight.base.copy_(live)
+            weight.store(live)
 
 
 class StandIn:
@@ -131,7 +110,7 @@ class PackedLayer:
         self._stand_in = stand_in
         self._by_key = weights
         self._device = device
-        self._steps: Sequence[Step] = ()
+        self._noise = Noise((), device)
 
     def _loaded(self, kernel: Kernel, noise: Noise) -> dict[str, torch.Tensor]:
         return {
@@ -149,15 +128,15 @@ class PackedLayer:
         for key, value in vars(processed).items():
             if type(value) is float and "scale" in key:  # Attention keeps host copies.
                 setattr(self._module, key, value)
-        self._steps = noise.steps
+        self._noise = noise
 
     def current(self, kernel: Kernel) -> Iterator[tuple[Weight, torch.Tensor]]:
-        loaded = self._loaded(kernel, Noise(self._steps, self._device))
+        loaded = self._loaded(kernel, self._noise)
         return zip(self.weights, loaded.values(), strict=True)
 
     def is_reproduced(self, kernel: Kernel) -> bool:
         """Whether packing again gives the very weights that are being served."""
-        loaded = self._loaded(kernel, Noise(self._steps, self._device))
+        loaded = self._loaded(kernel, self._noise)
         again = tensors_of(self._stand_in.process(loaded))
         return all(
             key in again and same_bits(param.data, again[key])
@@ -166,5 +145,5 @@ class PackedLayer:
 
     def store(self, kernel: Kernel) -> None:
         for weight, tensor in self.current(kernel):
-            weight.base.copy_(tensor)
-        self._steps = ()
+            weight.store(tensor)
+        self._noise = Noise((), self._device)

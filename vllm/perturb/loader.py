@@ -2,6 +2,7 @@
 
 from collections.abc import Generator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from vllm.perturb.pieces import Refusal
 from vllm.perturb.placement import Placement, Room
 from vllm.perturb.recorder import Recorder
 from vllm.perturb.snapshot import LoadedLayer, cannot_refresh, survey
+from vllm.perturb.weight import Weight
 from vllm.perturb.weights import RankWeights
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update
@@ -53,6 +55,7 @@ class PerturbLoader(DefaultModelLoader):
     def __init__(self, load_config: LoadConfig) -> None:
         super().__init__(load_config)
         self.weights: RankWeights | None = None
+        self.low_rank_layers: list[tuple[nn.Module, dict[str, Weight]]] = []
         self._loading: tuple[VllmConfig, Recorder] | None = None
         self._layers: list[LoadedLayer] = []
         self._computed: list[str] = []
@@ -115,7 +118,17 @@ class PerturbLoader(DefaultModelLoader):
                 recorder.names,
                 recorder.same_as,
                 self._computed,
+                recorder.samples,
+                partial(self.get_all_weights, model_config, model),
+                partial(Placement.for_float32, config, device)
+                if config.perturb_config.commits == "float32"
+                else None,
             )
+            self.low_rank_layers = [
+                (layer.module, weights)
+                for layer in self._layers
+                if (weights := layer.low_rank_weights)
+            ]
             if name := self.weights.stale_layer():
                 raise cannot_refresh(name)
         return model
@@ -137,14 +150,17 @@ def _room_for(worker: Any, method: str) -> AbstractContextManager[None]:
     """Packing a layer takes memory that an extensible KV cache has not left free."""
     # As in upstream's updates: a runner has no such field until it has a KV cache.
     kv_cache = getattr(worker.model_runner, "extensible_kv_cache", None)
-    if kv_cache is None or method not in ("write", "check_store", "store"):
+    is_in_switch = method in ("write", "commit")
+    if kv_cache is None or not (
+        is_in_switch or method in ("check_store", "store", "send")
+    ):
         return nullcontext()
     return kv_cache_lent_for_weight_update(
         kv_cache,
         worker.get_model(),
         # A switch has drained the requests, and clears the caches before any other
         # runs. Storing the base goes on beside requests, which need their blocks.
-        reclaimable=method == "write" or worker._kv_cache_reclaimable,
+        reclaimable=is_in_switch or worker._kv_cache_reclaimable,
         fail_if_short=False,
     )
 

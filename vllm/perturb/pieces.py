@@ -72,6 +72,11 @@ def _blocks(piece: Piece, join_rows: bool) -> Iterator[Block]:
         )
 
 
+def row_blocks(piece: Piece) -> Iterator[Block]:
+    """Blocks whose rows are rows of the checkpoint's tensor, and are never joined."""
+    return _blocks(piece, False)
+
+
 def _scale_of(piece: Piece, scales: Mapping[str, torch.Tensor]) -> torch.Tensor:
     """The checkpoint's scales for an FP8 tensor, as a matrix for each of its own."""
     stem = piece.name.removesuffix("weight")
@@ -136,7 +141,5 @@ def make_plan(
             places[piece.name] = scale, size
             flat.append(scale.flatten())
             size += scale.numel()
-        blocks += [
-            _scaled(b, piece, *places[piece.name]) for b in _blocks(piece, False)
-        ]
+        blocks += [_scaled(b, piece, *places[piece.name]) for b in row_blocks(piece)]
     return Plan(weight, blocks, torch.cat(flat), is_transposed)

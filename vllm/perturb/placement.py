@@ -55,13 +55,33 @@ class Placement:
         may_pin = device.type != "cpu" and 2 * size <= room.host
         return cls(torch.device("cpu"), may_pin and is_pin_memory_available())
 
-    def keep(self, weight: torch.Tensor) -> torch.Tensor:
-        copy = torch.empty_like(weight, device=self.device, pin_memory=self.is_pinned)
+    @classmethod
+    def for_float32(
+        cls, config: VllmConfig, device: torch.device, size: int
+    ) -> "Placement":
+        """On the host: by the first commit, the KV cache has the device's memory."""
+        room = Room.measure(config, torch.device("cpu"))
+        if size > room.host:
+            what, flag = (
+                "the float32 weights of commits",
+                "--perturb-commits stochastic",
+            )
+            raise _no_room(size, room.host, "the host", flag, what)
+        return cls.choose("host", size, room, device)
+
+    def keep(
+        self, weight: torch.Tensor, dtype: torch.dtype | None = None
+    ) -> torch.Tensor:
+        copy = torch.empty_like(
+            weight, dtype=dtype, device=self.device, pin_memory=self.is_pinned
+        )
         return copy.copy_(weight)
 
 
-def _no_room(size: int, room: int, where: str, flag: str) -> Refusal:
+def _no_room(
+    size: int, room: int, where: str, flag: str, what: str = "the base weights"
+) -> Refusal:
     return Refusal(
-        f"the base weights need {size / 2**30:.2f} GiB for each rank, and {where} has "
+        f"{what} need {size / 2**30:.2f} GiB for each rank, and {where} has "
         f"{room / 2**30:.2f} GiB to spare; see {flag}"
     )

@@ -14,6 +14,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm.model_executor.model_loader.reload.geometry import Fallback, box_and_region
+from vllm.perturb.fingerprint import sample_digest
 from vllm.perturb.pieces import Dim, Piece
 from vllm.perturb.selection import is_scale
 
@@ -62,6 +63,7 @@ class Recorder(TorchDispatchMode):
         """`tied_rows` is the vocabulary's size, if the model ties its embeddings."""
         super().__init__()
         self.names: list[str] = []
+        self.samples: dict[str, str] = {}
         self.scales: dict[str, torch.Tensor] = {}
         self.same_as: dict[str, str] = {}
         """A head that the checkpoint stores again, to the embedding that it equals."""
@@ -76,6 +78,7 @@ class Recorder(TorchDispatchMode):
         for name, tensor in weights:
             tensor = tensor.contiguous()
             self.names.append(name)
+            self.samples[name] = sample_digest(tensor)
             if is_scale(name):
                 self.scales[name] = tensor.to("cpu", copy=True)
             if tensor.dim() == 2 and len(tensor) == self._tied_rows:

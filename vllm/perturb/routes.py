@@ -4,18 +4,36 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+import msgspec
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from pydantic import Field
 
 from vllm.fork.bodies import JsonBody
-from vllm.perturb.state import Recipe, Term, Terms
+from vllm.perturb import remote
+from vllm.perturb.members.names import MemberRequests
+from vllm.perturb.state import Closed, Recipe, Term, Terms
 from vllm.perturb.switcher import Switcher, conflict
 
 MAX_BODY_BYTES = 1 << 20
 
 Reply = dict[str, Any]
 
+
+class CommitBody(Closed):
+    terms: Terms
+    if_version: str | None = None
+
+
+class ReadBody(Closed):
+    names: Annotated[list[str], Field(fail_fast=True)]
+    if_version: str
+
+
 _TERM = JsonBody(Term, MAX_BODY_BYTES)
 _TERMS: JsonBody[list[Term]] = JsonBody(Terms, MAX_BODY_BYTES)
+_COMMIT = JsonBody(CommitBody, MAX_BODY_BYTES)
+_RECIPE = JsonBody(Recipe, repeated_keys=(*Term.model_fields, "commit"))
+_READ = JsonBody(ReadBody, MAX_BODY_BYTES)
 
 
 async def _term(request: Request) -> Term:
@@ -30,6 +48,12 @@ async def _terms(request: Request) -> list[Term]:
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     app.state.perturb = Switcher(app.state.engine_client)
     await app.state.perturb.start()
+    models = app.state.openai_serving_models
+    models.lora_requests = MemberRequests(
+        models.lora_requests,
+        [path.name for path in models.base_model_paths],
+        app.state.engine_client.vllm_config.perturb_config,
+    )
     yield
 
 
@@ -67,6 +91,14 @@ async def store_base(request: Request) -> Reply:
     return {"status": "ok"} | await _switcher(request).store_base()
 
 
+@router.post("/commit", openapi_extra=_COMMIT.openapi)
+async def commit(request: Request) -> Reply:
+    """Add a list to the base, unless the weight version is not `if_version`."""
+    body = await _COMMIT.read(request)
+    report = await _switcher(request).commit(body.terms, body.if_version)
+    return {"status": "ok"} | report
+
+
 @router.post("/reset")
 async def reset(request: Request) -> Reply:
     """Return to the base."""
@@ -88,8 +120,29 @@ async def get_perturbation(request: Request) -> list[Term]:
 
 @router.get("/perturbation/recipe", response_model_exclude_defaults=True)
 async def get_recipe(request: Request) -> Recipe:
-    """The list, those stored before it and the settings, for `vllm perturb export`."""
+    """The list, what was folded into the base, the checkpoint and the settings."""
     return _switcher(request).recipe()
+
+
+@router.put("/perturbation/recipe", openapi_extra=_RECIPE.openapi)
+async def put_recipe(request: Request) -> Reply:
+    """Serve what this recipe describes: resume a run, or roll one back."""
+    recipe = await _RECIPE.read(request)
+    return {"status": "ok"} | await _switcher(request).restore(recipe)
+
+
+@router.get(remote.PATH, response_model_exclude_defaults=True)
+async def list_tensors(request: Request) -> remote.Listing:
+    """The recipe and the tensors' names, for `vllm perturb export --server`."""
+    return _switcher(request).listing()
+
+
+@router.post(remote.PATH, openapi_extra=_READ.openapi)
+async def read_tensors(request: Request) -> Response:
+    """The served values of some tensors, for the same command."""
+    body = await _READ.read(request)
+    ranks = await _switcher(request).read(body.names, body.if_version)
+    return Response(msgspec.msgpack.encode(ranks), media_type="application/msgpack")
 
 
 def attach(app: FastAPI) -> None:

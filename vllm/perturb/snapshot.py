@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 from vllm.config.perturb import PerturbConfig
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.perturb.kernels.blocks import DTYPES
@@ -21,7 +23,7 @@ from vllm.perturb.layers import (
 from vllm.perturb.pieces import Dim, Piece, Refusal, make_plan
 from vllm.perturb.placement import Placement
 from vllm.perturb.recorder import Recorder
-from vllm.perturb.selection import is_scale, is_selected
+from vllm.perturb.selection import is_scale, is_selected, may_be_low_rank
 
 # A new tensor this large beside a weight is taken for a copy of it, not for scales.
 _COPY_SHARE = 1 / 4
@@ -32,6 +34,12 @@ def _method(module: nn.Module) -> QuantizeMethodBase | None:
     return method if isinstance(method, QuantizeMethodBase) else None
 
 
+def _matrices(module: nn.Module) -> tuple[str, ...]:
+    if isinstance(module, RoutedExperts):
+        return "w13_weight", "w2_weight"
+    return ("weight",) if isinstance(module, LinearBase) else ()
+
+
 @dataclass
 class LoadedLayer:
     """A module with a parameter that gets noise."""
@@ -40,6 +48,8 @@ class LoadedLayer:
     module: nn.Module
     pieces: dict[str, list[Piece]]
     """For each parameter that no earlier module shares."""
+    matrices: tuple[str, ...] = ()
+    """The parameters by which it multiplies each token, if it is such a layer."""
     _weights: dict[str, Weight] = field(default_factory=dict)
     _stand_in: StandIn | None = None
 
@@ -54,9 +64,22 @@ class LoadedLayer:
 
     def save(self, placement: Placement) -> None:
         for key, tensor in self._to_save().items():
-            self._weights[key] = Weight(placement.keep(tensor), self.pieces[key])
+            low_rank = frozenset(
+                piece.name
+                for piece in self.pieces[key]
+                if key in self.matrices
+                and len(piece.shape) > 1
+                and may_be_low_rank(piece.name)
+            )
+            self._weights[key] = Weight(
+                placement.keep(tensor), self.pieces[key], low_rank=low_rank
+            )
         if _method(self.module):
             self._stand_in = StandIn(self.module, list(self._weights))
+
+    @property
+    def low_rank_weights(self) -> dict[str, Weight]:
+        return {key: w for key, w in self._weights.items() if w.low_rank}
 
     def _as_loaded(self, key: str) -> torch.Tensor | None:
         """The live tensor, if processing at most transposed it."""
@@ -173,5 +196,6 @@ def survey(
                     pieces = []
             selected[key] = pieces
         if any(selected.values()):
-            layers.append(LoadedLayer(prefix, module, selected))
+            matrices = () if f"{prefix}.".startswith(encoders) else _matrices(module)
+            layers.append(LoadedLayer(prefix, module, selected, matrices))
     return layers, computed

@@ -1,16 +1,22 @@
 """One rank's weights, and what the API server and the exporter may ask of them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from math import prod
 from typing import Any
 
 import torch
 
+from vllm.perturb import parcels
+from vllm.perturb.fingerprint import sample_digest
 from vllm.perturb.kernels import Kernel
-from vllm.perturb.kernels.blocks import Noise
 from vllm.perturb.layers import PackedLayer, PlainLayer
 from vllm.perturb.pieces import Piece, Refusal
+from vllm.perturb.placement import Placement
 from vllm.perturb.state import Step
+from vllm.perturb.update import Update
+from vllm.perturb.weight import Weight
 
 
 @dataclass
@@ -22,20 +28,39 @@ class RankWeights:
     """Of every tensor that the checkpoint offered."""
     same_as: dict[str, str]
     computed: list[str]
+    samples: dict[str, str] = field(default_factory=dict)
+    """The `sample_digest` of each of those tensors."""
+    read_checkpoint: Callable[[], Iterable[tuple[str, torch.Tensor]]] = tuple
+    place_exact: Callable[[int], Placement] | None = None
+    """Finds room for that many bytes of float32 base, if commits are to keep one."""
+    check_members: Callable[[], None] = lambda: None
+    """Members put their check here, to be asked for once the model has warmed up."""
+    rehook_members: Callable[[], None] = lambda: None
+    """And this, since a weight update by other means makes experts' kernels anew."""
+    _has_terms: bool = False
+    _was_updated_by_others: bool = False
+    _checkpoint_checksums: list[int] | None = None
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [w for layer in self.layers for w in layer.weights if w.plan]
 
     def describe(self) -> dict[str, Any]:
-        weights = [weight for layer in self.layers for weight in layer.weights]
+        weights = self.weights
         return {
             "names": self.names,
             "touched": sorted({p.name for weight in weights for p in weight.pieces}),
+            "low_rank": sorted({name for w in weights for name in w.low_rank}),
             "same_as": self.same_as,
             "computed": self.computed,
+            "samples": self.samples,
             "num_elements": sum(w.plan.num_elements for w in weights if w.plan),
         }
 
     def write(self, steps: Sequence[Step]) -> int:
         """Make the weights the base plus `steps`. Returns how many elements differ."""
-        noise = Noise(steps, self.device)
+        self._has_terms = bool(steps)
+        noise = Update(steps, self.device)
         for layer in self.layers:
             layer.write(self.kernel, noise)
         return int(noise.num_changed)
@@ -60,8 +85,77 @@ class RankWeights:
             )
 
     def store(self) -> None:
+        self._remember_checkpoint()
+        before = None if self._has_terms else self._checksums()
         for layer in self.layers:
             layer.store(self.kernel)
+        self._was_updated_by_others |= (
+            before is not None and before != self._checksums()
+        )
+        self._has_terms = False
+        self.rehook_members()
+
+    def check_commit(self) -> None:
+        """Make the float32 base, if it is wanted and this is the first commit."""
+        narrow = [w for w in self.weights if w.base.itemsize < 4 and w.exact is None]
+        if narrow and self.place_exact is not None:
+            placement = self.place_exact(sum(4 * w.base.numel() for w in narrow))
+            for weight in narrow:
+                weight.exact = placement.keep(weight.base, torch.float32)
+
+    def commit(self, commits: Sequence[Sequence[Step]], first_draw: int) -> int:
+        """Add each list to the base, in one pass. Follow it with a `write`."""
+        self.check_commit()
+        self._remember_checkpoint()
+        updates = [Update(steps, self.device) for steps in commits]
+        return int(
+            sum(w.commit(updates, self.kernel, first_draw) for w in self.weights)
+        )
+
+    def check_reload(self) -> None:
+        if self._was_updated_by_others:
+            raise Refusal(
+                "the base holds a weight update by other means, which no recipe can "
+                "make again; restart the server"
+            )
+        touched = {piece.name for weight in self.weights for piece in weight.pieces}
+        if computed := touched.intersection(self.computed):
+            raise Refusal(
+                f"{min(computed)} cannot be read again from the checkpoint, as the "
+                "loader computed it; restart the server"
+            )
+        try:
+            found = {name: sample_digest(t) for name, t in self.read_checkpoint()}
+        except Exception as error:
+            raise Refusal(f"the checkpoint cannot be read again: {error}") from None
+        if found != self.samples:
+            raise Refusal("the checkpoint's files have changed since start-up")
+
+    def reload(self) -> None:
+        """Make the checkpoint the base again. Follow it with a `write`."""
+        self.check_reload()
+        self._remember_checkpoint()
+        places = defaultdict(list)
+        for weight in self.weights:
+            for piece in weight.pieces:
+                places[piece.name].append((piece, weight.base))
+        for name, tensor in self.read_checkpoint():
+            for piece, base in places.get(name, ()):
+                piece.in_weight(base).copy_(piece.in_checkpoint(tensor.contiguous()))
+        for weight in self.weights:
+            if weight.exact is not None:
+                weight.exact.copy_(weight.base)
+        # Proof of Compute runs again on these weights, so every bit must be back.
+        if self._checksums() != self._checkpoint_checksums:
+            raise RuntimeError("the checkpoint did not give its first weights again")
+
+    def _checksums(self) -> list[int]:
+        return [weight.checksum() for weight in self.weights]
+
+    def _remember_checkpoint(self) -> None:
+        """Call this before the base moves. Most servers never need to pay for it."""
+        if self._checkpoint_checksums is None:
+            self._checkpoint_checksums = self._checksums()
 
     def read(self, names: Sequence[str]) -> list[tuple[Piece, torch.Tensor]]:
         """This rank's share of these checkpoint tensors, as they now are."""
@@ -75,3 +169,16 @@ class RankWeights:
                     if piece.name in wanted
                 ]
         return found
+
+    def send(self, names: Sequence[str]) -> bytes:
+        """What `read` gives, in a form that can pass through the API server."""
+        wanted = set(names)
+        sizes = {
+            piece.name: prod(piece.shape)
+            for weight in self.weights
+            for piece in weight.pieces
+            if piece.name in wanted
+        }
+        if len(sizes) > 1 and sum(sizes.values()) > parcels.MAX_ELEMENTS:
+            raise Refusal(f"ask for one tensor, or {parcels.MAX_ELEMENTS} elements")
+        return parcels.pack(self.read(names))

@@ -100,8 +100,12 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
         if not (compiled or self.use_breakable_cg):
             self.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
         self._capture_descs = {
-            # Nonces never use speculative decoding, so they decode one token a step.
-            mode: [desc for desc in descs if desc.uniform_token_count in (None, 1)]
+            # Nonces use neither speculative decoding nor adapters.
+            mode: [
+                desc
+                for desc in descs
+                if desc.uniform_token_count in (None, 1) and not desc.num_active_loras
+            ]
             for mode, descs in chat._capture_descs.items()
             if mode == CUDAGraphMode.FULL or self.cudagraph_mode.has_mode(mode)
         }

@@ -1,0 +1,175 @@
+"""What commits do to the bits of a real model's weights."""
+
+import hashlib
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save_file
+
+from tests.perturb import checkpoints, low_rank
+from tests.perturb.loaded import Loaded, differing, state
+from vllm.exceptions import GracefulHTTPError
+from vllm.perturb import placement, rounding
+from vllm.perturb.state import Recipe, State, base_calls, steps_of
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+KINDS = ["float32", "stochastic"]
+
+
+def terms_of(steps):
+    return [{"seed": seed, "sigma": sigma, "rank": rank} for seed, sigma, rank in steps]
+
+
+def held(loaded, tensors):
+    """The served values of these checkpoint tensors."""
+    found = {}
+    for piece, values in loaded.call("read", list(tensors))[0]:
+        whole = found.setdefault(piece.name, values.new_empty(piece.shape))
+        piece.in_checkpoint(whole).copy_(values)
+    return found
+
+
+def share_kept(before, after, intended):
+    moved = sum(((after[n] - before[n]) * intended[n]).sum() for n in intended)
+    return moved / sum(each.square().sum() for each in intended.values())
+
+
+def doubled(tensors):
+    return {name: tensor.double() for name, tensor in tensors.items()}
+
+
+@pytest.mark.parametrize("kind", [*KINDS, "store_base"])
+def test_a_hundred_generations_in_bfloat16(tiny_model, kind):
+    settings = {"commits": kind} if kind in KINDS else {}
+    loaded = Loaded(tiny_model("qwen3"), "bfloat16", include=["*.mlp.*"], **settings)
+    before, rng = doubled(held(loaded, loaded.coverage.touched)), random.Random(0)
+    # A step of the dtype is about 2e-4 here.
+    lists = [[(2 * n + i, rng.gauss(0, 3e-5), 1) for i in (0, 1)] for n in range(100)]
+    for number, steps in enumerate(lists, 1):
+        if kind in KINDS:
+            loaded.call("commit", [steps], number)
+        else:
+            loaded.call("write", steps)
+            loaded.call("store")
+    loaded.call("write", [])
+    terms = terms_of(step for steps in lists for step in steps)
+    intended = {n: low_rank.noise(n, t.shape, terms) for n, t in before.items()}
+    after = doubled(held(loaded, before))
+    kept = share_kept(before, after, intended)
+    assert 0.99 < kept < 1.01 if kind in KINDS else kept < 0.7
+    if kind == "float32":
+        for name, change in intended.items():
+            exact = before[name] + change
+            assert ((after[name] - exact).abs() <= exact.abs() / 128 + 1e-7).all()
+
+
+@pytest.mark.parametrize(
+    ("kind", "digest"),
+    [("float32", "c6307420f4cd2d06"), ("stochastic", "30b7eb411b9fb90b")],
+)
+def test_a_saved_recipe_gives_the_same_bits_for_ever(
+    tiny_model, tmp_path, kind, digest
+):
+    tensors = {
+        name: (torch.arange(tensor.numel()).view(tensor.shape) % 251 - 125) / 1024
+        for name, tensor in checkpoints.read(tiny_model("qwen3_moe")).items()
+    }
+    folder = checkpoints.rewrite(tiny_model("qwen3_moe"), tmp_path / "ramp", tensors)
+    loaded = Loaded(folder, "bfloat16", commits=kind)
+    assert loaded.coverage.fingerprint == "5b099984c3d974d4"
+    text = Path(__file__).with_name("commits.json").read_text()
+    wanted = State.of(Recipe.model_validate_json(text))
+    assert wanted.digest == "84555a1910fb2169"
+    for known in [(), None]:  # The second time, from the checkpoint's files.
+        for call in base_calls(known, wanted.stored):
+            loaded.call(*call)
+        loaded.call("write", steps_of(wanted.terms))
+        found = sorted(held(loaded, tensors).items())
+        raw = b"".join(t.view(torch.uint8).numpy().tobytes() for _, t in found)
+        assert hashlib.sha256(raw).hexdigest()[:16] == digest
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_commits_replayed_in_one_pass_give_the_bits_of_one_at_a_time(tiny_model, kind):
+    loaded = Loaded(tiny_model("qwen3_moe"), "bfloat16", commits=kind)
+    lists = [[(1, 1e-4, 1)], [(2, 1e-4), (3, -2e-4, 2)], [(4, 1e-4, 1)]]
+    for number, steps in enumerate(lists, 1):
+        assert loaded.call("commit", [steps], number)[0] > 0
+    loaded.call("write", [])
+    stepwise = {name: tensor.clone() for name, tensor in state(loaded.model).items()}
+    loaded.call("reload")
+    loaded.call("commit", lists, 1)
+    loaded.call("write", [])
+    assert not differing(stepwise, state(loaded.model))
+
+
+@pytest.mark.parametrize("block", [None, 32])
+def test_fp8_keeps_a_commit_in_real_units(tiny_model, tmp_path, request, block):
+    if block:
+        request.getfixturevalue("block_fp8_loads")
+    folder = checkpoints.quantise(tiny_model("qwen3"), tmp_path / "fp8", block)
+    loaded, tensors = Loaded(folder, "bfloat16"), checkpoints.read(folder)
+    fp8 = {name: t for name, t in tensors.items() if t.dtype == checkpoints.FP8}
+    first = {name: tensor.clone() for name, tensor in state(loaded.model).items()}
+
+    def real(stored):
+        suffix = "_scale_inv" if block else "_scale"
+        return {
+            name: t.double()
+            * checkpoints.spread(tensors[name + suffix], t.shape, block)
+            for name, t in stored.items()
+        }
+
+    steps = [(1, 5e-4, 1), (2, -5e-4, 2)]  # A step of the dtype is about 4e-3 here.
+    loaded.call("commit", [steps], 1)
+    loaded.call("write", [])
+    intended = {n: low_rank.noise(n, t.shape, terms_of(steps)) for n, t in fp8.items()}
+    assert 0.99 < share_kept(real(fp8), real(held(loaded, fp8)), intended) < 1.01
+    loaded.call("reload")
+    loaded.call("write", [])
+    assert not differing(first, state(loaded.model))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, checkpoints.FP8])
+@given(st.floats(-448, 448, width=32))
+def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype, value):
+    thresholds = torch.arange(1024) / 1024
+    found = rounding.round_by(torch.full((1024,), value), dtype, thresholds).double()
+    limits = torch.finfo(dtype)
+    step = limits.eps * max(abs(value), limits.smallest_normal, 2.0**-100)
+    assert (found - value).abs().max() <= step
+    assert abs(found.mean() - value) <= step / 1000
+    exact = torch.tensor(value).to(dtype).float().expand(1024)
+    if abs(value) > 2.0**-100:
+        assert torch.equal(rounding.round_by(exact, dtype, thresholds).float(), exact)
+
+
+def test_a_float32_base_that_does_not_fit_is_refused(tiny_model, monkeypatch):
+    loaded = Loaded(tiny_model("qwen3"), "bfloat16")
+    monkeypatch.setattr(placement, "get_available_memory", lambda: 1 << 20)
+    with pytest.raises(GracefulHTTPError, match="see --perturb-commits stochastic"):
+        loaded.call("check_commit")
+
+
+def test_no_roll_back_without_the_checkpoint_that_was_loaded(tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model("qwen3"), tmp_path / "model")
+    loaded, file = Loaded(str(folder)), folder / "model.safetensors"
+    loaded.call("check_reload")
+    other = {name: tensor + 1 for name, tensor in checkpoints.read(folder).items()}
+    file.unlink()
+    with pytest.raises(GracefulHTTPError, match="cannot be read again"):
+        loaded.call("check_reload")
+    save_file(other, file)
+    with pytest.raises(GracefulHTTPError, match="files have changed"):
+        loaded.call("check_reload")
+
+    loaded.model.lm_head.weight.data += 1
+    loaded.call("store")
+    with pytest.raises(GracefulHTTPError, match="update by other means"):
+        loaded.call("check_reload")

@@ -1,0 +1,150 @@
+"""Members in single layers of real models.
+
+`test_triton.py` runs this file again under Triton's interpreter. The experts are then
+upstream's Triton ones, as on a GPU.
+"""
+
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.perturb import checkpoints, low_rank
+from tests.perturb.loaded import Loaded
+from vllm import _custom_ops as ops
+from vllm.config import set_current_vllm_config
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.forward_context import set_forward_context
+from vllm.guards.admission import settle
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.perturb.members.manager import MemberManager
+from vllm.sampling_params import SamplingParams
+from vllm.v1.worker import workspace
+
+pytestmark = pytest.mark.usefixtures("one_rank")
+
+TERMS = [
+    {"seed": 5, "sigma": 0.01, "rank": 2},
+    None,
+    {"seed": 6, "sigma": 0.02, "rank": 2},
+]
+INPUTS = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
+
+
+def with_members(folder, dtype="float32"):
+    loaded = Loaded(folder, dtype, members=2, rank=2)
+    with set_current_vllm_config(loaded.config):
+        return loaded, MemberManager(loaded.model, loaded.config)
+
+
+def activate(manager, terms):
+    """A token for each of `terms`, of which None is the base."""
+    ids = [term["seed"] if term else 0 for term in terms]
+    requests = {
+        LoRARequest(str(t), t["seed"], f"seed={t['seed']},sigma={t['sigma']}")
+        for t in terms
+        if t
+    }
+    manager.set_active_adapters(requests, SimpleNamespace(index_mapping=ids))
+
+
+def _align(topk_ids, num_experts, block_size, slots, experts, total, *_):
+    """For a CUDA kernel: each expert's slots together, padded to whole blocks."""
+    slots.fill_(topk_ids.numel())
+    at = 0
+    for expert in range(num_experts):
+        for block in torch.where(topk_ids.flatten() == expert)[0].split(block_size):
+            if len(block):
+                slots[at : at + len(block)], experts[at // block_size] = block, expert
+                at += block_size
+    total.fill_(at)
+
+
+@pytest.fixture
+def experts_run(monkeypatch):
+    workspace.init_workspace_manager(torch.device("cpu"))
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        monkeypatch.setattr(unquantized, "cpu_experts", lambda: TritonExperts)
+        monkeypatch.setattr(ops, "moe_align_block_size", _align)
+        monkeypatch.setattr(ops, "moe_sum", lambda x, out, *_: torch.sum(x, 1, out=out))
+    yield
+    workspace.reset_workspace_manager()
+
+
+def test_each_token_meets_its_members_experts(tiny_model, experts_run):
+    loaded, manager = with_members(tiny_model("qwen3_moe"))
+    tensors, block = checkpoints.read(loaded.folder), loaded.model.model.layers[1].mlp
+    tensors = {
+        n.partition(".mlp.")[2]: (n, t) for n, t in tensors.items() if "layers.1." in n
+    }
+
+    def expected(x, term):
+        def weight(key):
+            name, tensor = tensors[key]
+            return low_rank.merged({name: tensor}, [term] if term else [])[name]
+
+        gates, chosen = (weight("gate.weight") @ x).softmax(-1).topk(2)
+        if loaded.config.model_config.hf_config.norm_topk_prob:
+            gates = gates / gates.sum()
+        total = 0
+        for gate, expert in zip(gates, chosen.tolist(), strict=True):
+            a, b, c = (
+                weight(f"experts.{expert}.{k}_proj.weight")
+                for k in ("gate", "up", "down")
+            )
+            total += gate * (c @ (torch.nn.functional.silu(a @ x) * (b @ x)))
+        return total
+
+    def assert_right(terms):
+        activate(manager, terms)
+        with set_forward_context(None, loaded.config, num_tokens=3), torch.no_grad():
+            ours = block(INPUTS.clone())
+        wanted = torch.stack(list(map(expected, INPUTS, terms)))
+        torch.testing.assert_close(ours, wanted, atol=1e-5, rtol=0)
+
+    assert_right(TERMS)
+    assert_right([None] * 3)
+    # FP8 experts do this when their weights are updated by other means.
+    layer = block.experts.routed_experts
+    with set_current_vllm_config(loaded.config):
+        layer.quant_method._init_moe_kernel(layer)
+    loaded.call("store")
+    assert_right(TERMS[::-1])
+
+
+def test_over_fp8_the_noise_is_in_real_units_and_is_not_quantised(tiny_model, tmp_path):
+    folder = checkpoints.quantise(tiny_model("qwen3"), tmp_path / "fp8")
+    loaded, manager = with_members(folder, "bfloat16")
+    layer, x = loaded.model.model.layers[1].self_attn.qkv_proj, INPUTS.bfloat16()
+    assert layer.weight.dtype == checkpoints.FP8
+    base = layer(x)[0]
+    activate(manager, TERMS)
+    for ours, plain, row, term in zip(layer(x)[0], base, x, TERMS, strict=True):
+        noise = torch.cat(
+            [
+                low_rank.noise(name, (height, 256), [term] if term else [])
+                for key, height in [("q", 128), ("k", 64), ("v", 64)]
+                for name in [f"model.layers.1.self_attn.{key}_proj.weight"]
+            ]
+        )
+        wanted = plain.double() + noise @ row.double()
+        torch.testing.assert_close(ours.double(), wanted, rtol=2**-8, atol=1e-6)
+
+
+def test_what_members_cannot_follow_is_refused(tiny_model):
+    loaded, _ = with_members(tiny_model("qwen3"))
+    layer = loaded.model.model.layers[0].self_attn.qkv_proj
+    layer(INPUTS)
+    with pytest.raises(GracefulHTTPError, match=r"o_proj.*reads it without its layer"):
+        loaded.call("check_members")
+    with pytest.raises(Exception, match="several rows for each token"):
+        layer(INPUTS.expand(2, 3, 256))
+    # An offline caller could pass a real adapter, which would stop a worker.
+    request = SimpleNamespace(
+        sampling_params=SamplingParams(), lora_request=LoRARequest("a", 1, "/adapter")
+    )
+    with pytest.raises(VLLMValidationError, match="no member's name"):
+        settle(request, loaded.config)

@@ -1,0 +1,212 @@
+"""Add each token's member's noise to what a linear layer or its experts compute.
+
+The layers keep their classes, weights and kernels. The noise is added to their outputs
+in real units, before any reduction across ranks, so it is not rounded to FP8.
+"""
+
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
+from vllm.perturb.kernels.signs import Segment, SignKernels, segment_table
+from vllm.perturb.members.cpu_experts import UnfusedExperts
+from vllm.perturb.pieces import Refusal
+from vllm.perturb.tiles import Tile
+from vllm.perturb.weight import Weight
+from vllm.utils.torch_utils import direct_register_custom_op
+
+IS_ACTIVE, HAS_RUN = FLAGS = range(2)
+"""The places in a layer's `flags`, which live on the host."""
+
+
+def _add_members(
+    y: torch.Tensor,
+    x: torch.Tensor,
+    segments: torch.Tensor,
+    tokens: torch.Tensor,
+    flags: torch.Tensor,
+    rank: int,
+    experts: torch.Tensor | None,
+    gates: torch.Tensor | None,
+) -> None:
+    on_host = flags.numpy()
+    on_host[HAS_RUN] = True
+    # Upstream captures graphs with adapters and without, so the base's hold no kernel.
+    if on_host[IS_ACTIVE]:
+        y, x = y.view(-1, y.shape[-1]), x.reshape(-1, x.shape[-1])
+        tokens = tokens[: len(y if experts is None else experts)]
+        kernels = SignKernels.for_device(y.device)
+        kernels.add_members(y, x, segments, tokens, rank, experts, gates)
+
+
+# An op, so that a compiled graph takes that branch anew at each step.
+direct_register_custom_op(
+    "add_members", _add_members, mutates_args=["y"], fake_impl=lambda *_: None
+)
+
+
+def _segment(tile: Tile, within: int, num_inputs: int) -> Segment:
+    block, (first_row, first_col) = tile.block, tile.sign_indices()
+    out_at, in_at = divmod(within, num_inputs)
+    rows, cols = (block.rows, first_row), (block.cols, first_col)
+    if block.col_stride == 1 and (block.rows == 1 or block.row_stride == num_inputs):
+        return Segment(block.name, ROWS, in_at, *cols, out_at, *rows)
+    if block.row_stride == 1 and block.col_stride == num_inputs:
+        return Segment(block.name, COLUMNS, in_at, *rows, out_at, *cols)
+    raise ValueError(f"{tile.piece.name} is interleaved as it loads")
+
+
+@dataclass
+class Site:
+    """One weight's share of the members' noise."""
+
+    name: str
+    segments: torch.Tensor
+    widths: tuple[int, int]
+    flags: torch.Tensor
+    rank: int
+
+    @classmethod
+    def of(cls, weight: Weight, flags: torch.Tensor, rank: int) -> "Site":
+        assert weight.plan is not None
+        name, (num_outputs, num_inputs) = min(weight.low_rank), weight.base.shape[-2:]
+        size = num_outputs * num_inputs
+        experts: list[list[Segment]] = [[] for _ in range(weight.base.numel() // size)]
+        try:
+            for tile in weight.tiles():
+                if tile.takes_low_rank:
+                    expert, within = divmod(tile.block.offset, size)
+                    experts[expert].append(_segment(tile, within, num_inputs))
+            table = segment_table(experts, num_outputs, num_inputs)
+        except ValueError as error:
+            raise cannot_take(name, str(error)) from None
+        table = table.to(weight.plan.layout[2])
+        return cls(name, table, (num_outputs, num_inputs), flags, rank)
+
+    def add(
+        self,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        tokens: torch.Tensor,
+        experts: torch.Tensor | None = None,
+        gates: torch.Tensor | None = None,
+    ) -> None:
+        if (y.shape[-1], x.shape[-1]) != self.widths:
+            raise cannot_take(self.name, "its back end pads or reshapes it")
+        torch.ops.vllm.add_members(
+            y, x, self.segments, tokens, self.flags, self.rank, experts, gates
+        )
+
+
+def cannot_take(name: str, cause: str) -> Refusal:
+    return Refusal(
+        f"members cannot move {name}, as {cause}; leave it out with --perturb-exclude"
+    )
+
+
+@dataclass
+class _LinearHook:
+    """Stands in for the `apply` of a linear layer's method."""
+
+    plain: Callable[..., torch.Tensor]
+    site: Site
+    tokens: torch.Tensor
+
+    def __call__(
+        self, layer: nn.Module, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        y = self.plain(layer, x, bias)
+        if y.dim() > 2 and y.shape[:-2].numel() > 1:
+            raise cannot_take(self.site.name, "it gets several rows for each token")
+        self.site.add(y, x, self.tokens)
+        return y
+
+
+def hook_linear(layer: Any, site: Site, tokens: torch.Tensor) -> None:
+    method = copy.copy(layer.quant_method)
+    method.apply = _LinearHook(layer.quant_method.apply, site, tokens)
+    layer.quant_method = method
+    layer.requires_unquantized_input = True
+
+
+class _ExpertsHook:
+    """Stands in for the context that upstream's experts hold for LoRA."""
+
+    aux_stream = None
+    original_hidden_states: torch.Tensor | None = None
+    local_token_lora_mapping: torch.Tensor | None = None
+
+    def __init__(self, sites: dict[str, Site], tokens: torch.Tensor) -> None:
+        self._up, self._down = sites.get("w13_weight"), sites.get("w2_weight")
+        self._tokens = tokens
+        # Under data parallelism, upstream gathers this from every replica along with
+        # the tokens, and leaves the result in `local_token_lora_mapping`.
+        self.punica_wrapper = SimpleNamespace(
+            token_mapping_meta=SimpleNamespace(token_lora_mapping=tokens)
+        )
+
+    def up(
+        self,
+        _: Any,
+        *,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        topk_ids: torch.Tensor,
+        expert_map: torch.Tensor | None,
+        **unused: Any,
+    ) -> tuple[None, torch.Tensor, None, torch.Tensor]:
+        """Upstream hands what this returns to `down`."""
+        gathered = self.local_token_lora_mapping
+        tokens = self._tokens if gathered is None else gathered
+        experts = topk_ids if expert_map is None else expert_map[topk_ids]
+        if self._up is not None:
+            self._up.add(y, x, tokens, experts)
+        return None, experts, None, tokens
+
+    def down(
+        self,
+        _: Any,
+        *,
+        y: torch.Tensor,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        expert_ids_lora: torch.Tensor,
+        token_lora_mapping: torch.Tensor,
+        **unused: Any,
+    ) -> None:
+        if self._down is not None:
+            self._down.add(y, x, token_lora_mapping, expert_ids_lora, topk_weights)
+
+
+def hook_experts(layer: Any, sites: dict[str, Site], tokens: torch.Tensor) -> None:
+    layer._ensure_moe_quant_config_init()
+    kernel = getattr(layer.quant_method, "moe_kernel", None)
+    experts = kernel.fused_experts if kernel else None
+    if not kernel or not isinstance(
+        experts, TritonExperts | MarlinExperts | UnfusedExperts
+    ):
+        raise Refusal(
+            "members need the experts' products apart: use --moe-backend triton"
+        )
+    if layer.apply_router_weight_on_input:
+        raise cannot_take(min(s.name for s in sites.values()), "its input is gated")
+    hook: Any = _ExpertsHook(sites, tokens)
+    if (parallel := layer.moe_config.moe_parallel_config).dp_size > 1:
+        # Otherwise the experts would not get the other replicas' unquantised inputs.
+        can_gather = parallel.use_ep or experts.quant_dtype is None
+        if not can_gather or not hasattr(kernel.prepare_finalize, "set_lora_context"):
+            raise Refusal(
+                "under data parallelism, members need --enable-expert-parallel and "
+                "--all2all-backend allgather_reducescatter"
+            )
+        kernel.prepare_finalize.set_lora_context(hook)
+    experts.set_lora_context(hook)
+    vars(experts).update(apply_w13_lora=hook.up, apply_w2_lora=hook.down)

@@ -1,0 +1,147 @@
+"""Tell the layers which member each token of a step belongs to."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+from torch import nn
+
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+from vllm.perturb.kernels.signs import token_row
+from vllm.perturb.loader import PerturbLoader
+from vllm.perturb.members import hooks, names
+from vllm.perturb.pieces import Refusal
+from vllm.perturb.weight import Weight
+from vllm.utils.torch_utils import async_tensor_h2d
+
+logger = init_logger(__name__)
+
+# The path of the adapters that upstream warms up and captures its graphs with.
+_WARM_UP_PATH = "/not/a/real/path"
+
+
+class MemberManager:
+    """It takes the place of upstream's LoRA manager, in either model runner."""
+
+    def __init__(self, model: nn.Module, config: VllmConfig) -> None:
+        loader = get_bound_model_loader(model)
+        assert isinstance(loader, PerturbLoader)
+        assert loader.weights is not None
+        assert config.perturb_config is not None
+        self._rank = config.perturb_config.rank
+        # Graphs read this very tensor, so it is only ever written in place.
+        self._tokens = torch.zeros(
+            (config.scheduler_config.max_num_batched_tokens, 2),
+            dtype=torch.int64,
+            device=loader.weights.device,
+        )
+        self._num_filled = 0
+        self._rows: dict[LoRARequest, tuple[int, int]] = {}
+        # Replicas share their experts, which then meet other replicas' members.
+        self._is_always_active = (
+            config.parallel_config.data_parallel_size > 1 and config.model_config.is_moe
+        )
+        self._names: list[str] = []
+        self._experts: list[tuple[nn.Module, dict[str, hooks.Site]]] = []
+        count = sum(len(weights) for _, weights in loader.low_rank_layers)
+        self._flags = np.zeros((count, len(hooks.FLAGS)), np.int8)
+        try:
+            if config.model_config.is_moe:
+                _check_parallelism(config)
+            for module, weights in loader.low_rank_layers:
+                sites = {key: self._site(weight) for key, weight in weights.items()}
+                if isinstance(module, LinearBase):
+                    hooks.hook_linear(module, sites["weight"], self._tokens)
+                else:
+                    self._experts.append((module, sites))
+            self._hook_experts()
+        except Refusal as refusal:
+            raise ValueError(f"Cannot serve members: {refusal}") from None
+        loader.weights.check_members = self.check_coverage
+        loader.weights.rehook_members = self._hook_experts
+        if self._experts and config.poc_config is not None:
+            logger.warning(
+                "Members need experts' kernels of their own, which Proof of Compute "
+                "then runs on too. Leave --perturb-members out on a host that mines."
+            )
+        self.remove_all_adapters()
+
+    def _site(self, weight: Weight) -> hooks.Site:
+        flags = torch.from_numpy(self._flags[len(self._names)])
+        site = hooks.Site.of(weight, flags, self._rank)
+        self._names.append(site.name)
+        return site
+
+    def _hook_experts(self) -> None:
+        for module, sites in self._experts:
+            hooks.hook_experts(module, sites, self._tokens)
+
+    def check_coverage(self) -> None:
+        """Once warmed up: a commit must not move a weight that members did not."""
+        has_run = self._flags[:, hooks.HAS_RUN]
+        if has_run.any() and not has_run.all():
+            name = self._names[has_run.argmin()]
+            raise hooks.cannot_take(name, "the model reads it without its layer")
+
+    def set_active_adapters(
+        self, requests: Iterable[LoRARequest], mapping: Any
+    ) -> None:
+        """`mapping.index_mapping` has each token's adapter id, and 0 for the base."""
+        self._rows = {r: self._rows.get(r) or self._row(r) for r in requests}
+        self._flags[:, hooks.IS_ACTIVE] = bool(self._rows) or self._is_always_active
+        num_tokens = len(mapping.index_mapping) if self._rows else 0
+        # A graph also runs padding, which must not keep an earlier step's members.
+        table = np.zeros((max(num_tokens, self._num_filled), 2), np.int64)
+        if self._rows:
+            members = sorted((r.lora_int_id, *row) for r, row in self._rows.items())
+            known = np.array([(0, 0, 0), *members], np.int64)
+            places = known[:, 0].searchsorted(mapping.index_mapping)
+            table[:num_tokens] = known[places, 1:]
+        if len(table):
+            async_tensor_h2d(table, out=self._tokens[: len(table)])
+        self._num_filled = num_tokens
+
+    def _row(self, request: LoRARequest) -> tuple[int, int]:
+        if request.lora_path == _WARM_UP_PATH:
+            return 0, 0
+        term = names.parse(request.lora_path)
+        return token_row(term.seed, term.signed_sigma, self._rank)
+
+    # The rest of what the runners ask of a LoRA manager. There is nothing to keep.
+
+    def remove_all_adapters(self) -> None:
+        self.set_active_adapters((), None)
+
+    def dummy_lora_cache(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def get_dummy_lora_warmup_rank(self, rank: int) -> int:
+        return rank
+
+    def add_dummy_lora(self, request: LoRARequest, rank: int) -> bool:
+        return True
+
+    def supports_tower_connector_lora(self) -> bool:
+        return False
+
+    def list_adapters(self) -> set[int]:
+        return set()
+
+    def add_adapter(self, _: LoRARequest | int) -> NoReturn:
+        raise ValueError("A server with --perturb-members takes no LoRA adapters")
+
+    remove_adapter = pin_adapter = add_adapter
+
+
+def _check_parallelism(config: VllmConfig) -> None:
+    if config.parallel_config.use_sequence_parallel_moe:
+        raise Refusal(
+            "with tensor, data and expert parallelism together, a layer sees only some "
+            "of a step's tokens; leave one of the three out"
+        )

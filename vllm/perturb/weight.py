@@ -1,0 +1,118 @@
+"""One parameter's base: adding noise to it, and moving it for good."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from vllm.perturb import rounding
+from vllm.perturb.kernels import Kernel, twins
+from vllm.perturb.kernels.blocks import Noise, Plan
+from vllm.perturb.pieces import Piece
+from vllm.perturb.tiles import Tile, tiles_of
+from vllm.perturb.update import Update, tile_elements
+
+
+def as_bits(tensor: torch.Tensor) -> torch.Tensor:
+    kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    return tensor.view(kinds[tensor.itemsize])
+
+
+@dataclass
+class Weight:
+    """A parameter as it was loaded."""
+
+    base: torch.Tensor
+    pieces: list[Piece]
+    """Those that get noise."""
+    plan: Plan | None = None
+    low_rank: frozenset[str] = frozenset()
+    """The names of those that get low-rank noise too."""
+    exact: torch.Tensor | None = None
+    """The float32 values that `base` was rounded from, once commits keep them."""
+
+    def tiles(self) -> Iterator[Tile]:
+        if self.plan is not None:
+            yield from tiles_of(self.plan, self.pieces, self.low_rank)
+
+    def _small_tiles(self, updates: Sequence[Update]) -> Iterator[Tile]:
+        for tile in self.tiles():
+            if any(update.moves(tile) for update in updates):
+                assert self.plan is not None
+                yield from tile.cut(tile_elements(self.plan.layout[2]))
+
+    def write(self, out: torch.Tensor, kernel: Kernel, noise: Noise) -> torch.Tensor:
+        if self.low_rank and isinstance(noise, Update) and noise.has_low_rank:
+            assert self.plan is not None
+            out.copy_(self.base, non_blocking=True)
+            for tile in self._small_tiles([noise]):
+                delta = noise.of(tile, kernel)
+                noise.num_changed += twins.add(out, out, self.plan, tile.block, delta)
+            return out
+        if self.plan is None or not noise.steps:
+            return out.copy_(self.base, non_blocking=True)
+        source = self.base
+        if source.device != out.device or self.plan.num_elements < out.numel():
+            source = out.copy_(source, non_blocking=True)
+        kernel(out, source, self.plan, noise)
+        return out
+
+    def store(self, values: torch.Tensor) -> None:
+        """Make `values` the base. An element that stays keeps its float32 value."""
+        if self.exact is not None:
+            size = tile_elements(values.device)
+            parts = (t.view(-1).split(size) for t in (values, self.base, self.exact))
+            for new, old, exact in zip(*parts, strict=True):
+                new = new.to(exact.device)
+                stays = as_bits(new) == as_bits(old.to(exact.device))
+                exact.copy_(torch.where(stays, exact, new.float()))
+        self.base.copy_(values)
+
+    def commit(
+        self, updates: Sequence[Update], kernel: Kernel, first_draw: int
+    ) -> torch.Tensor | int:
+        """Add each update to the base. Returns how many elements changed.
+
+        With `exact`, the sum is rounded once, by thresholds that never change, so the
+        error stays below one step of the dtype. Without it, each update is rounded by
+        thresholds of its own, which `first_draw` and the numbers after it choose.
+        """
+        if self.plan is None:
+            return 0
+        _, dtype, device = self.plan.layout
+        largest = torch.finfo(dtype).max
+        num_changed: torch.Tensor | int = 0
+
+        def rounded(total: torch.Tensor, tile: Tile, draw: int) -> torch.Tensor:
+            if dtype == torch.float32:
+                return total
+            thresholds = rounding.thresholds(tile.block, tile.piece.name, draw, device)
+            return rounding.round_by(total, dtype, thresholds)
+
+        for tile in self._small_tiles(updates):
+            base = tile.block.view(self.base)
+            exact = None if self.exact is None else tile.block.view(self.exact)
+            source = base if exact is None else exact
+            total = source.to(device, copy=True).float()
+            for draw, update in enumerate(updates, first_draw):
+                if update.moves(tile):
+                    delta = update.of(tile, kernel)
+                    total += twins.in_stored_units(self.plan, tile.block, delta)
+                    total.clamp_(-largest, largest)
+                    if exact is None:
+                        total = rounded(total, tile, draw).float()
+            if exact is None:
+                after = total.to(dtype)
+            else:
+                exact.copy_(total)
+                after = rounded(total, tile, 0)
+            num_changed += (as_bits(after) != as_bits(base.to(device))).sum()
+            base.copy_(after)
+        return num_changed
+
+    def checksum(self) -> int:
+        raw = self.base.view(-1).view(torch.uint8)
+        whole = len(raw) // 8 * 8
+        return (
+            int(raw[:whole].view(torch.int64).sum()) + int(raw[whole:].sum())
+        ) % 2**64
