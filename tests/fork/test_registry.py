@@ -78,7 +78,7 @@ def test_only_the_documented_routes_answer_without_the_key(app):
         if client.request(method, path, follow_redirects=False).status_code != 401
     }
     manual = (ROOT / "docs/api.md").read_text()
-    listed = manual.partition("These paths are open:")[2].partition("\n\n")[0]
+    listed = manual.partition("Only these are open:")[2].partition("\n\n")[0]
     assert set(re.findall(r"`(/.*?)`", listed)) == paths.OPEN
     assert found == paths.OPEN - {"/redoc"}  # The offline docs have no such page.
     assert {"/invocations", "/collective_rpc", "/perturb"} < {p for _, p in calls(app)}

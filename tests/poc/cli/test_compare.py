@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.poc.cli.conftest import encoded, moved, unit_vectors
-from tests.support.data import gpu_recording_path
+from tests.support.data import ROOT, gpu_recording_path
 from vllm.poc.cli.verdicts import fraud_cutoff, p_value
 from vllm.poc.validation import StatTest
 
