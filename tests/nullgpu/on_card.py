@@ -54,6 +54,12 @@ def test_copies_fills_and_comparisons_with_a_number_are_real():
         assert (x <= 2).tolist() == [True, True, False]
 
 
+def test_torch_equal_is_real():
+    x = torch.arange(6).view(2, 3).cuda()
+    assert x.t().equal(x.clone().t())
+    assert not x.equal(torch.zeros_like(x))
+
+
 @pytest.mark.parametrize("size", [4, 100_001])
 def test_a_kernels_output_is_zero_and_not_what_a_freed_tensor_held(size):
     x = torch.ones(size, dtype=torch.int64).cuda()

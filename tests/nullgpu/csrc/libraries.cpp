@@ -60,6 +60,7 @@ int nvmlDeviceGetMemoryInfo(long, size_t* bytes) {
   return 0;
 }
 int nvmlDeviceGetComputeRunningProcesses(long, unsigned* count, void*) { return give(count, 0); }
+int nvmlSystemGetDriverVersion(char* version, unsigned size) { return strncpy(version, "the null GPU", size), 0; }
 int nvmlSystemGetCudaDriverVersion_v2(int* version) { return give(version, kCudaVersion); }
 int nvmlDeviceGetP2PStatus(long, long, int, int* status) { return give(status, 0); }
 
