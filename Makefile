@@ -1,10 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-# More flags for `vllm serve`, such as ARGS="--port 8001".
+# More flags for `vllm serve`, such as ARGS="--port 8001", or for the GPU check.
 ARGS ?=
 # A pytest expression that picks cases of the rehearsal, such as CASES=glm.
 CASES ?=
+# The offline machine's Python, for rehearsing the kit.
+KIT_PYTHON ?= python3.12
 
 BIN := $(abspath $(VENV))/bin
 # Set up to start quickly beside other programs; docs/install.md has production's.
@@ -15,7 +17,8 @@ PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
 # The environment's programs, such as ninja, serve torch's compiler too.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo serve test test-full gpu-rehearsal lint check-patches stock clean
+.PHONY: install demo serve test test-full gpu-check gpu-kit gpu-kit-rehearsal \
+	gpu-rehearsal lint check-patches stock clean
 
 install:
 	@$(PYTHON) -m tools.install $(VENV)
@@ -31,6 +34,15 @@ test: install lint
 
 test-full: install stock
 	$(PYTEST) -m slow
+
+gpu-check: install
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+gpu-kit: install
+	$(BIN)/python -m tools.gpu_kit.pack
+
+gpu-kit-rehearsal: gpu-kit
+	$(BIN)/python -m tools.gpu_kit.rehearse $(KIT_PYTHON) $(ARGS)
 
 # The null GPU is an H100, so it has no use for the SM120 kernels.
 gpu-rehearsal:
@@ -51,4 +63,4 @@ stock:
 	@POC_BUILD_STOCK=1 $(PYTHON) -m tools.install .venv-stock
 
 clean:
-	rm -rf .venv .venv-stock .venv-cuda dist
+	rm -rf .venv .venv-stock .venv-cuda .venv-kit .gpu-kit dist

@@ -23,19 +23,18 @@ def _say(message: str) -> None:
     print(f"==> {message}", flush=True)
 
 
-def _uv_install(*args: str | Path) -> None:
+def uv(*args: str | Path) -> None:
+    """Run `uv pip` on the index that pip would use."""
     env = dict(os.environ)
     if index := indexes.main_index():
         env["UV_DEFAULT_INDEX"] = index
-    command = (sys.executable, "-m", "uv", "pip", "install", "-p", sys.executable)
+    command = (sys.executable, "-m", "uv", "pip", *args)
+    run(*command, env=env, failure="uv cannot install the packages")
+
+
+def _uv_install(*args: str | Path) -> None:
     # Without bytecode, each of a server's processes takes twice as long to start.
-    run(
-        *command,
-        "--compile-bytecode",
-        *args,
-        env=env,
-        failure="uv cannot install the packages",
-    )
+    uv("install", "-p", sys.executable, "--compile-bytecode", *args)
 
 
 def _install(flavour: Flavour) -> None:

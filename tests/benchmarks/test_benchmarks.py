@@ -22,7 +22,7 @@ def test_the_gpu_check_runs_under_the_interpreter(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\nok ") == 34
+    assert done.stdout.count("\nok ") == 43
 
 
 @pytest.mark.slow

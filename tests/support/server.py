@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,6 +13,7 @@ import requests
 from tests.support.client import Client
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
+from vllm.fork.servers import free_port
 
 # Quick to start, and small enough that chat and PoC must compete. Later flags win.
 SMALL = [
@@ -35,12 +35,6 @@ _SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 class ServerExited(Exception):
     pass
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 class Server(Client):

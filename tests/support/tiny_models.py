@@ -173,9 +173,10 @@ def _name_as_deepseek_does(file):
     save_file(tensors, file, {"format": "pt"})
 
 
-def save(family, path):
+def save(family, path, **changes):
     if not path.exists():
         config = CONFIGS[family]()
+        config.update(changes)
         auto = (
             hf.AutoModelForImageTextToText
             if hasattr(config, "vision_config")

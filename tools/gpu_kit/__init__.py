@@ -1,0 +1,1 @@
+"""`make gpu-kit`: the GPU check, packed for a machine with no network."""
