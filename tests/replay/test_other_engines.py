@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from tokenizers.models import BPE
 
 from tests.replay.network import (
     DIGITS,
@@ -22,6 +23,7 @@ from tests.replay.network import (
     positions,
     top,
 )
+from tests.support import tiny_models
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
 pytestmark = pytest.mark.slow
@@ -72,24 +74,33 @@ def test_replays_under_speculative_decoding(
     assert top(positions(bound)[3]) == pytest.approx(free, abs=1e-3)
 
 
-def test_reasoning_gates_the_grammar_and_a_flag_chooses_stepping(tiny_model, ids):
-    markers = {"reasoning_start_str": "<think>", "reasoning_end_str": "</think>"}
-    flags = ["--reasoning-parser=olmo3", f"--reasoning-config={json.dumps(markers)}"]
-    flags += [
-        "--enable-replay",
-        "--replay-mode=stepwise",
-        "--max-num-batched-tokens=16",
-    ]
+def thinking_tokenizer(folder):
+    """The tiny tokenizer, with its last two tokens renamed."""
+    markers, plain = ["<think>", "</think>"], tiny_models.tokenizer()
+    vocab = plain.convert_ids_to_tokens(list(range(len(plain) - 2))) + markers
+    plain.backend_tokenizer.model = BPE({t: i for i, t in enumerate(vocab)}, [])
+    plain.add_tokens(markers)
+    plain.save_pretrained(folder)
+    return plain
+
+
+def test_reasoning_gates_the_grammar_and_a_flag_chooses_stepping(tiny_model, tmp_path):
+    ids = thinking_tokenizer(tmp_path).encode
+    flags = [f"--tokenizer={tmp_path}", "--reasoning-parser=deepseek_r1"]
+    flags += ["--enable-replay", "--replay-mode=stepwise"]
+    flags += ["--max-num-batched-tokens=16"]
     with Server(tiny_model("qwen3"), *flags, env=ONE_PROCESS) as server:
         trace = ids("<think>Let me see.</think>123")
         body = chat(server, logprobs_mode=MODES[1], max_tokens=99, **DIGITS)
         body |= enforce(trace)
         choice = assert_one_pass_is_stepping(server, body)
         assert choice["message"]["content"] == "123"
-        assert set(top(positions(choice)[-2])) < set(map(str, ids("0123456789")))
+        digits = set(map(str, ids("0123456789")))
+        is_bound = [set(top(p)) < digits for p in positions(choice)[:-1]]
+        assert is_bound == [False] * 13 + [True] * 3
         budget = body | {"thinking_token_budget": 3}
         found = positions(assert_one_pass_is_stepping(server, budget))
-        assert [p["logprob"] == MASKED for p in found[9:11]] == [False, True]
+        assert [p["logprob"] == MASKED for p in found[3:5]] == [False, True]
 
         # With a step for each token, unless the replay asks for an audit.
         def num_steps(**fields):
