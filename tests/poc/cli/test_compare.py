@@ -163,7 +163,7 @@ def test_wrong_usage_exits_with_1_and_never_with_2(poc, save, args):
 
 
 @pytest.mark.parametrize(
-    "name", ["mine", "validate", "compare", "calibrate", "selftest", "tune"]
+    "name", ["mine", "validate", "compare", "calibrate", "selftest", "tune", "audit"]
 )
 def test_every_flag_is_in_the_manual(poc, name):
     run = poc(name, "--help")

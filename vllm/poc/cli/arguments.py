@@ -233,6 +233,26 @@ def _tune(parser: ArgumentParser) -> None:
     _challenge(parser, from_file=False, model=False)
 
 
+def _audit(parser: ArgumentParser) -> None:
+    """Check who sampled the answers in a log of chat requests and responses."""
+    add = parser.add_argument
+    add("file", type=Path, metavar="FILE")
+    add("--model", help="replaces the name in the requests")
+    default = "default: the network's, for the server's model"
+    text = f"the share of an honest answer's tokens that may miss; {default}"
+    add("--miss-rate", type=values.probability, metavar="F", help=text)
+    text = f"the widest gap of an honest token; {default}"
+    add("--gap-limit", type=values.distance, metavar="G", help=text)
+    add(
+        "--concurrency",
+        type=values.number(int, 1, 100, "a whole number from 1 to 100"),
+        default=16,
+        metavar="N",
+        help="answers in flight; default: %(default)s",
+    )
+    _server(parser)
+
+
 def _fill_challenge(args: Namespace) -> None:
     for name in "block_hash", "public_key":
         if getattr(args, name) is None:
@@ -254,7 +274,8 @@ def parse(argv: list[str]) -> Namespace:
         "vllm poc", description="Proof of Compute from the shell.", epilog=_EXIT_CODES
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for add_arguments in _mine, _validate, _compare, _calibrate, _selftest, _tune:
+    declarations = _mine, _validate, _compare, _calibrate, _selftest, _tune, _audit
+    for add_arguments in declarations:
         about = add_arguments.__doc__
         command = commands.add_parser(
             add_arguments.__name__.lstrip("_"),
