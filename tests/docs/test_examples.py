@@ -76,6 +76,7 @@ class Reader:
 @pytest.fixture(scope="module")
 def server():
     flags = [f"--enable-{name}" for name in ("poc", "perturb", "tinker", "replay")]
+    flags.append("--sampling-noise=philox")
     with Server(SMOLLM2["model"], *flags, env=ONE_PROCESS) as server:
         yield server
 
