@@ -30,7 +30,8 @@ PARTS = {
         Case("mla-graphs", "servers:run"),
         Case("moe-graphs", "servers:run"),
         Case("dense-graphs", "servers:run"),
-        Case("fp8-eager", "servers:run", needs_gpu=False),
+        # The CPU flavour has no kernel for FP8 in blocks.
+        Case("fp8-eager", "servers:run"),
         Case("mla-eager", "servers:run", needs_gpu=False),
         Case("moe-eager", "servers:run", needs_gpu=False),
         Case("dense-eager", "servers:run", needs_gpu=False),

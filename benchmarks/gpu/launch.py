@@ -21,10 +21,11 @@ _QUICK_FLAGS = (
     "--no-enable-flashinfer-autotune",
     "--kernel-config.enable_jit_warmup=false",
     "--kernel-config.enable_cutedsl_warmup=false",
-    # FlashInfer's experts, sampler and products would each take minutes to compile.
-    "--moe-backend=triton",
 )
+# On older cards Triton's experts cannot multiply FP8, and vLLM takes Marlin's.
+_FIRST_FP8_CARD = (8, 9)
 _QUICK_ENV = {
+    # FlashInfer's sampler, products and experts would each take minutes to compile.
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
     "VLLM_BLOCKSCALE_FP8_GEMM_FLASHINFER": "0",
     "VLLM_DEEP_GEMM_WARMUP": "skip",
@@ -53,6 +54,8 @@ class KeptServer(Server):
         if order.machine.has_gpu:
             # With --kv-cache-memory-bytes, this only says how much must be free.
             command += [*_QUICK_FLAGS, "--gpu-memory-utilization=0.02"]
+            if order.machine.capability >= _FIRST_FP8_CARD:
+                command.append("--moe-backend=triton")
         else:
             env = {**env, **ONE_PROCESS}
         super().__init__(model, *flags, *order.server_flags, env=env, command=command)

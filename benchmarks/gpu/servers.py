@@ -34,14 +34,15 @@ CHECKS = {
 }
 # These also start their server without PoC. Only in float32 or without the compiler,
 # whose tuning differs from one start to the next, must the two agree closely.
-_PARITY_CASES = ("dense-graphs", "fp8-eager")
+_PARITY_CASES = ("dense-graphs", "dense-eager", "fp8-eager")
+# Members put hooks on every layer. A host that mines has none, and nor has this case.
+_WITHOUT_MEMBERS = "fp8-graphs"
 
 _FEATURES = (
     "--enable-replay",
     "--sampling-noise=philox",
     "--enable-tinker",
     "--enable-perturb",
-    f"--perturb-members={perturb_checks.NUM_SLOTS}",
 )
 _POC = ("--enable-poc", "--poc-step-tokens=128", "--poc-callback-interval=0.2")
 # A step of over 64 tokens runs compiled, but outside any graph.
@@ -61,6 +62,11 @@ def run(order: Order, recorder: Recorder) -> None:
     path = model.save()
     flags = [*SMALL, f"--dtype={model.dtype}", *_FEATURES, *_GRAPHS * has_graphs]
     flags.append(f"--perturb-base={'device' if has_graphs else 'host'}")
+    checks = dict(CHECKS)
+    if order.name == _WITHOUT_MEMBERS:
+        del checks["population"]
+    else:
+        flags.append(f"--perturb-members={perturb_checks.NUM_SLOTS}")
     if order.machine.has_gpu and model.dtype == "float32":
         flags.append("--attention-backend=TRITON_ATTN")
     servers = [KeptServer(order, "server", path, [*flags, *_POC], _ENV)]
@@ -72,7 +78,7 @@ def run(order: Order, recorder: Recorder) -> None:
     with ExitStack() as stack:
         if not recorder.run("start", launch.start(stack, *servers)):
             return
-        for name, check in CHECKS.items():
+        for name, check in checks.items():
             recorder.run(name, check(subject))
         for other in servers[1:]:
             recorder.run("parity", poc_checks.parity(subject, other, FLOAT32.logprob))

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import gpu_check
 from benchmarks.gpu import __main__ as command
-from benchmarks.gpu import results, runner
+from benchmarks.gpu import poc_checks, results, runner
 from benchmarks.gpu.cases import PART_SECONDS, PARTS
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.models import FLOAT32
@@ -18,6 +18,7 @@ from benchmarks.gpu.results import Recorder, Skip, at_most
 from benchmarks.gpu.servers import CHECKS
 from benchmarks.gpu.subject import Subject
 from tests.perturb import checkpoints
+from tests.support.client import Client
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
 from vllm.fork import commands
@@ -58,6 +59,25 @@ def test_a_check_passes_a_right_server_and_fails_a_faulty_one(
     failed = outcome(CHECKS[name](faulty))
     # Without a note, it was a number that failed, and no exception.
     assert (failed.status, failed.note) == ("failed", ""), failed
+
+
+@pytest.mark.parametrize(("sigma", "status"), [(0, "passed"), (0.001, "failed")])
+def test_parity_sees_a_slightly_different_model(
+    right, outcome, monkeypatch, sigma, status
+):
+    """A member of the same server stands in for the server without PoC."""
+
+    class Keyed(poc_checks.Engine):
+        def __init__(self, name, url, api_key, *args, **options):
+            super().__init__(name, url, "tml-key", *args, **options)
+
+        def identify(self, model):
+            self.model = model
+
+    monkeypatch.setattr(poc_checks, "Engine", Keyed)
+    other = Client(right.server.url, f"base@seed=1,sigma={sigma}")
+    result = outcome(poc_checks.parity(right, other, FLOAT32.logprob))
+    assert (result.status, result.note) == (status, "")
 
 
 def test_one_wrong_element_fails_a_kernel(outcome, monkeypatch):
