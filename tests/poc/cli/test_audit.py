@@ -54,6 +54,8 @@ def test_another_seed_is_fraud_unless_the_flags_allow_it(poc, served, logged):
     flags = ["--network=glm", "--miss-rate=1", "--json"]
     assert poc("audit", "log", *flags, on=served).json["answers"][0]["gap_limit"] == 5.5
     assert poc("audit", "log", *flags, "--gap-limit=99", on=served).code == 0
+    run = poc("audit", "log", *flags, "--gap-limit=99", "--margin-limit=.01", on=served)
+    assert (run.code, run.json["n_failed"]) == (2, 0)
 
 
 def test_ids_that_no_honest_node_gives_are_a_failure(poc, served, logged):
@@ -138,3 +140,5 @@ def test_the_pooled_verdict(num_answers, num_failed, num_misses, is_fraud):
     each |= {"max_gap": 1, "mean_margin": 0.5}
     results = [each | {"passed": i >= num_failed} for i in range(num_answers)]
     assert pooled(results)["fraud_detected"] is is_fraud
+    assert pooled(results, margin_limit=0.51)["fraud_detected"] is is_fraud
+    assert pooled(results, margin_limit=0.49)["fraud_detected"]

@@ -243,6 +243,8 @@ def _audit(parser: ArgumentParser) -> None:
     add("--miss-rate", type=values.probability, metavar="F", help=text)
     text = f"the widest gap of an honest token; {default}"
     add("--gap-limit", type=values.distance, metavar="G", help=text)
+    text = "the highest mean margin of an honest host's tokens; default: no limit"
+    add("--margin-limit", type=values.distance, metavar="M", help=text)
     add(
         "--concurrency",
         type=values.number(int, 1, 100, "a whole number from 1 to 100"),

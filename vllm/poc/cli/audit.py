@@ -75,11 +75,12 @@ async def _judge_all(args: Namespace, answers: list[Answer]) -> list[Reply | Ski
             return await asyncio.gather(*map(in_turn, answers))
 
 
-def pooled(results: list[Reply]) -> dict[str, Any]:
+def pooled(results: list[Reply], margin_limit: float | None = None) -> dict[str, Any]:
     """Fraud is too many failed answers, or too many misses among all their tokens.
 
     The first finds an executor that cheats now and then. The second finds one that
-    cheats so slightly, or in answers so short, that each passes alone.
+    cheats so slightly, or in answers so short, that each passes alone. So does a
+    limit on their mean margin, which is sharper but needs calibrating.
     """
     scored = [result for result in results if "fault" not in result]
     num_tokens = sum(result["n_tokens"] for result in scored)
@@ -89,6 +90,9 @@ def pooled(results: list[Reply]) -> dict[str, Any]:
     num_failed = sum(not result["passed"] for result in results)
     most_failed = verdicts.fraud_cutoff(len(results), _FAILURES) - 1
     most_misses = audits.allowance(num_tokens, miss_rate)
+    mean_margin = margins / max(num_tokens, 1)
+    is_wide = margin_limit is not None and mean_margin > margin_limit
+    is_fraud = num_failed > most_failed or num_misses > most_misses or is_wide
     return {
         "n_answers": len(results),
         "n_failed": num_failed,
@@ -97,8 +101,9 @@ def pooled(results: list[Reply]) -> dict[str, Any]:
         "n_misses": num_misses,
         "n_misses_allowed": most_misses,
         "max_gap": max((result["max_gap"] for result in scored), default=0),
-        "mean_margin": margins / max(num_tokens, 1),
-        "fraud_detected": num_failed > most_failed or num_misses > most_misses,
+        "mean_margin": mean_margin,
+        "margin_limit": margin_limit,
+        "fraud_detected": is_fraud,
     }
 
 
@@ -121,6 +126,8 @@ def _rows(verdict: dict[str, Any], results: list[Reply], num_skipped: int) -> Ro
         return name, f"{verdict[name]:,} ({verdict[f'{name}_allowed']:,} allowed)"
 
     size = "{n_answers:,} answers, {n_tokens:,} tokens".format_map(verdict)
+    limit = verdict["margin_limit"]
+    allowed = "" if limit is None else f" ({limit:g} allowed)"
     failed = [result for result in results if not result["passed"]]
     return [
         ("audited", size + (f"; {num_skipped:,} skipped" if num_skipped else "")),
@@ -128,7 +135,7 @@ def _rows(verdict: dict[str, Any], results: list[Reply], num_skipped: int) -> Ro
         *map(_failure, failed[: verdicts.NUM_SHOWN]),
         counted("n_misses"),
         ("max_gap", f"{verdict['max_gap']:.1f}"),
-        ("mean_margin", f"{verdict['mean_margin']:.3g}"),
+        ("mean_margin", f"{verdict['mean_margin']:.3g}{allowed}"),
         ("fraud_detected", str(verdict["fraud_detected"]).lower()),
     ]
 
@@ -155,7 +162,7 @@ def run(args: Namespace) -> Report:
             f"for {count:,} answers the executor ran another prompt than this server "
             "builds; compare their chat templates before you rely on the verdict",
         )
-    verdict = pooled(results)
+    verdict = pooled(results, args.margin_limit)
     fields = {"file": str(args.file), **verdict, "answers": results}
     fields["skipped"] = list(map(vars, skipped))
     rows = _rows(verdict, results, len(skipped))
