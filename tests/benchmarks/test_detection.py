@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import detection
+from benchmarks import answers, audit, detection
 from tests.support.data import ROOT
 
 
@@ -28,3 +28,25 @@ def test_weights_are_rounded_to_their_groups_steps():
     weight = torch.tensor([[7.0, 2.4, -0.7, 0.26], [0.0, 0.0, 14.0, -5.2]])
     expected = torch.tensor([[7.0, 2.0, -0.7, 0.3], [0.0, 0.0, 14.0, -6.0]])
     torch.testing.assert_close(detection.rounded(weight, 4, 2), expected)
+
+
+@pytest.mark.slow
+def test_the_manual_has_the_audits_tables_too(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["audit", f"--plots={tmp_path}"])
+    monkeypatch.setattr(answers, "Server", None)
+    audit.main()
+    tables = capsys.readouterr().out.strip().split("\n\n")
+    manual = (ROOT / "docs/detection.md").read_text()
+    assert [table in manual for table in tables] == [True, True]
+    assert (tmp_path / "audit.png").exists()
+
+
+def test_similarity_extends_the_executors_list_and_forgives_short_answers():
+    def reply(**top):
+        entries = [{"token": token, "logprob": value} for token, value in top.items()]
+        content = [{"top_logprobs": entries}] * 200
+        return {"choices": [{"logprobs": {"content": content}}]}
+
+    # The executor's list falls by 1, so "c" counts as -3, which is 1/6 from -6.
+    found = answers.similarities(reply(a=-1, b=-2), reply(a=-1, c=-6))
+    assert found[[49, 99, 199]] == pytest.approx([1 - 1 / 24, 1 - 1 / 12, 1 - 1 / 12])
