@@ -13,6 +13,7 @@ import pytest
 
 from examples import demo
 from tests.docs.pages import PAGES, blocks, commands
+from tests.perturb.client import put_recipe, recipe_of
 from tests.support.data import ROOT, SMOLLM2, TOLERANCE
 from tests.support.oracle import worst_distance
 from tests.support.server import ONE_PROCESS, Server
@@ -76,7 +77,7 @@ class Reader:
 @pytest.fixture(scope="module")
 def server():
     flags = [f"--enable-{name}" for name in ("poc", "perturb", "tinker", "replay")]
-    flags.append("--sampling-noise=philox")
+    flags += ["--sampling-noise=philox", "--perturb-members=4"]
     with Server(SMOLLM2["model"], *flags, env=ONE_PROCESS) as server:
         yield server
 
@@ -86,8 +87,9 @@ def reader(server, capsys, tmp_path, monkeypatch):
     for folder in ("benchmarks", "examples", "tests"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     monkeypatch.chdir(tmp_path)
+    start = recipe_of(server)
     yield Reader(server, capsys)
-    server.ok("/reset")
+    put_recipe(server, start)
 
 
 @pytest.mark.parametrize(

@@ -25,21 +25,12 @@ def each_runner(either_runner):
 
 
 @pytest.fixture(scope="module")
-def one_rank(tiny_model, tmp_path_factory):
-    from tests.perturb.loaded import configure
-    from vllm import distributed
-    from vllm.config import set_current_vllm_config
+def one_rank(tiny_model):
+    from tests.perturb import loaded
 
-    store = tmp_path_factory.mktemp("ranks") / "store"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        # A mixture of experts, so that their group is made too.
-        with set_current_vllm_config(configure(tiny_model("qwen3_moe"))):
-            distributed.init_distributed_environment(1, 0, f"file://{store}", 0, "gloo")
-            distributed.ensure_model_parallel_initialized(1, 1)
-    yield
-    distributed.destroy_model_parallel()
-    distributed.destroy_distributed_environment()
+    # A mixture of experts, so that their group is made too.
+    with loaded.one_rank(tiny_model("qwen3_moe")):
+        yield
 
 
 @pytest.fixture

@@ -1,8 +1,13 @@
 """A real model, loaded without an engine, that answers a worker's calls."""
 
+import os
+import tempfile
+from contextlib import contextmanager
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from tests.perturb import checkpoints
+from vllm import distributed
 from vllm.config import set_current_vllm_config
 from vllm.config.perturb import PerturbConfig
 from vllm.engine.arg_utils import EngineArgs
@@ -15,6 +20,22 @@ from vllm.perturb.replies import Coverage, results
 def configure(folder, dtype="float32", **flags):
     flags = {"max_model_len": 64, "enforce_eager": True} | flags
     return EngineArgs(folder, dtype=dtype, **flags).create_engine_config()
+
+
+@contextmanager
+def one_rank(folder):
+    """The process groups that a model like this one needs."""
+    with tempfile.TemporaryDirectory() as scratch:
+        store = f"file://{scratch}/store"
+        with (
+            patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"),
+            set_current_vllm_config(configure(folder)),
+        ):
+            distributed.init_distributed_environment(1, 0, store, 0, "gloo")
+            distributed.ensure_model_parallel_initialized(1, 1)
+        yield
+        distributed.destroy_model_parallel()
+        distributed.destroy_distributed_environment()
 
 
 class Loaded:
@@ -39,6 +60,24 @@ class Loaded:
     @property
     def coverage(self):
         return Coverage.of(self.call("describe"), self.config.perturb_config)
+
+    def read(self, names):
+        """The served values of these checkpoint tensors."""
+        found = {}
+        for piece, values in self.call("read", list(names))[0]:
+            whole = found.setdefault(piece.name, values.new_empty(piece.shape))
+            piece.in_checkpoint(whole).copy_(values)
+        return found
+
+    def fold(self, lists, how):
+        """Make each list part of the base in turn, by `store_base` or else commits."""
+        for number, steps in enumerate(lists, 1):
+            if how == "store_base":
+                self.call("write", steps)
+                self.call("store")
+            else:
+                self.call("commit", [steps], number)
+        self.call("write", [])
 
     def assert_holds(self, tensors, folder):
         """That it is the plain loader's model of these checkpoint tensors."""

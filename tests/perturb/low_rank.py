@@ -63,6 +63,16 @@ def merged(tensors, terms):
     }
 
 
+def kept(before, after, intended):
+    """The share of `intended` that the change holds, and its error over that size."""
+    moved, wanted = (
+        torch.cat([each(name).flatten() for name in intended])
+        for each in (lambda n: after[n].double() - before[n].double(), intended.get)
+    )
+    error = (moved - wanted).norm() / wanted.norm()
+    return float(moved @ wanted / (wanted @ wanted)), float(error)
+
+
 def logprobs(model, terms, token_ids, folder):
     """Those of `token_ids[1:]`, from Transformers over the merged weights."""
     checkpoints.rewrite(model, folder, merged(checkpoints.read(model), terms))

@@ -1,6 +1,8 @@
 """Commits and recipes, on the shared server. Each test ends by rolling it back."""
 
 import json
+import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import pytest
 from tests.perturb import checkpoints, low_rank
 from tests.perturb.client import PROMPT, checksums, put, put_recipe, recipe_of
 from tests.perturb.members import sample
+from tests.support.data import ROOT
 from vllm.perturb import cli
 
 A = {"seed": 7, "sigma": 0.004, "rank": 1}
@@ -140,3 +143,12 @@ def test_an_export_copies_what_a_server_holds(server, tmp_path, tiny_model, caps
         assert export(other, "refused") == 1
         assert "is another" in capsys.readouterr().err
     assert not (tmp_path / "refused").exists()
+
+
+def test_the_example_commits_each_generation_and_plots(server, tmp_path, monkeypatch):
+    plot = tmp_path / "curve.png"
+    options = ["--api-key=tml-key", "--generations=2", "--pairs=2", f"--plot={plot}"]
+    monkeypatch.setattr(sys, "argv", ["evolution", server.url, *options])
+    runpy.run_path(str(ROOT / "examples/evolution.py"))
+    assert [len(entry["commit"]) for entry in recipe_of(server)["stored"]] == [2, 2]
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -26,42 +26,18 @@ def terms_of(steps):
     return [{"seed": seed, "sigma": sigma, "rank": rank} for seed, sigma, rank in steps]
 
 
-def held(loaded, tensors):
-    """The served values of these checkpoint tensors."""
-    found = {}
-    for piece, values in loaded.call("read", list(tensors))[0]:
-        whole = found.setdefault(piece.name, values.new_empty(piece.shape))
-        piece.in_checkpoint(whole).copy_(values)
-    return found
-
-
-def share_kept(before, after, intended):
-    moved = sum(((after[n] - before[n]) * intended[n]).sum() for n in intended)
-    return moved / sum(each.square().sum() for each in intended.values())
-
-
-def doubled(tensors):
-    return {name: tensor.double() for name, tensor in tensors.items()}
-
-
 @pytest.mark.parametrize("kind", [*KINDS, "store_base"])
 def test_a_hundred_generations_in_bfloat16(tiny_model, kind):
     settings = {"commits": kind} if kind in KINDS else {}
     loaded = Loaded(tiny_model("qwen3"), "bfloat16", include=["*.mlp.*"], **settings)
-    before, rng = doubled(held(loaded, loaded.coverage.touched)), random.Random(0)
+    before, rng = loaded.read(loaded.coverage.touched), random.Random(0)
     # A step of the dtype is about 2e-4 here.
     lists = [[(2 * n + i, rng.gauss(0, 3e-5), 1) for i in (0, 1)] for n in range(100)]
-    for number, steps in enumerate(lists, 1):
-        if kind in KINDS:
-            loaded.call("commit", [steps], number)
-        else:
-            loaded.call("write", steps)
-            loaded.call("store")
-    loaded.call("write", [])
+    loaded.fold(lists, kind)
     terms = terms_of(step for steps in lists for step in steps)
     intended = {n: low_rank.noise(n, t.shape, terms) for n, t in before.items()}
-    after = doubled(held(loaded, before))
-    kept = share_kept(before, after, intended)
+    after = loaded.read(before)
+    kept, _ = low_rank.kept(before, after, intended)
     assert 0.99 < kept < 1.01 if kind in KINDS else kept < 0.7
     if kind == "float32":
         for name, change in intended.items():
@@ -90,7 +66,7 @@ def test_a_saved_recipe_gives_the_same_bits_for_ever(
         for call in base_calls(known, wanted.stored):
             loaded.call(*call)
         loaded.call("write", steps_of(wanted.terms))
-        found = sorted(held(loaded, tensors).items())
+        found = sorted(loaded.read(tensors).items())
         raw = b"".join(t.view(torch.uint8).numpy().tobytes() for _, t in found)
         assert hashlib.sha256(raw).hexdigest()[:16] == digest
 
@@ -130,7 +106,8 @@ def test_fp8_keeps_a_commit_in_real_units(tiny_model, tmp_path, request, block):
     loaded.call("commit", [steps], 1)
     loaded.call("write", [])
     intended = {n: low_rank.noise(n, t.shape, terms_of(steps)) for n, t in fp8.items()}
-    assert 0.99 < share_kept(real(fp8), real(held(loaded, fp8)), intended) < 1.01
+    kept, _ = low_rank.kept(real(fp8), real(loaded.read(fp8)), intended)
+    assert 0.99 < kept < 1.01
     loaded.call("reload")
     loaded.call("write", [])
     assert not differing(first, state(loaded.model))

@@ -5,6 +5,7 @@ upstream's Triton ones, as on a GPU.
 """
 
 import os
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +27,7 @@ from vllm.v1.worker import workspace
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 TERMS = [
     {"seed": 5, "sigma": 0.01, "rank": 2},
     None,
@@ -66,7 +68,7 @@ def _align(topk_ids, num_experts, block_size, slots, experts, total, *_):
 @pytest.fixture
 def experts_run(monkeypatch):
     workspace.init_workspace_manager(torch.device("cpu"))
-    if os.environ.get("TRITON_INTERPRET") == "1":
+    if IS_INTERPRETED:
         monkeypatch.setattr(unquantized, "cpu_experts", lambda: TritonExperts)
         monkeypatch.setattr(ops, "moe_align_block_size", _align)
         monkeypatch.setattr(ops, "moe_sum", lambda x, out, *_: torch.sum(x, 1, out=out))
@@ -81,7 +83,7 @@ def test_each_token_meets_its_members_experts(tiny_model, experts_run):
         n.partition(".mlp.")[2]: (n, t) for n, t in tensors.items() if "layers.1." in n
     }
 
-    def expected(x, term):
+    def expected(x, term, limit):
         def weight(key):
             name, tensor = tensors[key]
             return low_rank.merged({name: tensor}, [term] if term else [])[name]
@@ -95,14 +97,15 @@ def test_each_token_meets_its_members_experts(tiny_model, experts_run):
                 weight(f"experts.{expert}.{k}_proj.weight")
                 for k in ("gate", "up", "down")
             )
-            total += gate * (c @ (torch.nn.functional.silu(a @ x) * (b @ x)))
+            inner = torch.nn.functional.silu((a @ x).clamp(max=limit))
+            total += gate * (c @ (inner * (b @ x).clamp(-limit, limit)))
         return total
 
-    def assert_right(terms):
+    def assert_right(terms, limit=torch.inf):
         activate(manager, terms)
         with set_forward_context(None, loaded.config, num_tokens=3), torch.no_grad():
             ours = block(INPUTS.clone())
-        wanted = torch.stack(list(map(expected, INPUTS, terms)))
+        wanted = torch.stack(list(map(expected, INPUTS, terms, [limit] * 3)))
         torch.testing.assert_close(ours, wanted, atol=1e-5, rtol=0)
 
     assert_right(TERMS)
@@ -113,6 +116,10 @@ def test_each_token_meets_its_members_experts(tiny_model, experts_run):
         layer.quant_method._init_moe_kernel(layer)
     loaded.call("store")
     assert_right(TERMS[::-1])
+    if not IS_INTERPRETED:  # GLM clamps, which upstream does only in a CUDA kernel.
+        experts = layer.quant_method.moe_kernel.fused_experts
+        experts.activation_config = replace(experts.activation_config, clamp_limit=0.5)
+        assert_right(TERMS, 0.5)
 
 
 def test_over_fp8_the_noise_is_in_real_units_and_is_not_quantised(tiny_model, tmp_path):

@@ -9,9 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.perturb import checkpoints
-from tests.perturb.client import PROMPT, checksums, complete, put
+from tests.perturb import checkpoints, low_rank
+from tests.perturb.client import PROMPT, checksums, put, put_recipe, recipe_of
+from tests.perturb.members import assert_match_merged, sample
 from tests.support.server import INSPECTED, ONE_PROCESS, Server
+from vllm.perturb import cli
 
 pytestmark = pytest.mark.slow
 
@@ -45,12 +47,18 @@ def test_a_hundred_cycles_leave_every_bit_as_it_was(mixed):
         assert checksums(mixed) == base
 
 
-def test_a_stored_base_and_a_list_export_to_the_same_model(mixed, tmp_path):
+def test_a_stored_base_commits_and_a_list_export_to_the_same_model(mixed, tmp_path):
     put(mixed, [A])
     stored = checksums(mixed)
     assert mixed.ok("/store_base")["status"] == "ok"
     assert mixed.get("/perturbation").json() == []
     assert mixed.post("/restore", A).status_code == 409
+    mixed.ok("/perturb", B)
+    mixed.ok("/reset")
+    assert checksums(mixed) == stored
+    for seed in range(3):
+        mixed.ok("/commit", {"terms": [{"seed": seed, "sigma": 0.001, "rank": 1}]})
+    stored = checksums(mixed)
     mixed.ok("/perturb", B)
     recipe = mixed.get("/perturbation/recipe").text
     weights, tokens = checksums(mixed), mixed.greedy(PROMPT, 16)
@@ -72,19 +80,34 @@ def test_a_stored_base_and_a_list_export_to_the_same_model(mixed, tmp_path):
         assert checksums(exported) == weights
 
 
-def test_two_ranks_serve_the_same_model_as_one(server):
-    def sample(each):
-        [choice] = complete(each, 16, logprobs=0)
-        return choice["token_ids"], torch.tensor(choice["logprobs"]["token_logprobs"])
-
-    flags = ["--enable-perturb", "--tensor-parallel-size=2"]
-    with Server(server.model, *flags, env=INSPECTED) as two:
-        base, unperturbed = checksums(two), sample(two)[0]
-        assert (
-            put(two, [A, B])["weight_version"] == put(server, [A, B])["weight_version"]
+def test_two_ranks_serve_the_same_model_as_one(server, tiny_model, tmp_path):
+    """The oracle holds whole tensors, and the ranks each hold half of every expert."""
+    model, terms = tiny_model("minimax_m2"), [A, B]
+    flags = ["--enable-perturb", "--perturb-members=2", "--perturb-rank=2"]
+    with Server(model, *flags, "--tensor-parallel-size=2", env=INSPECTED) as two:
+        base, start, unperturbed = (
+            checksums(two),
+            recipe_of(two),
+            two.greedy(PROMPT, 16),
         )
-        (tokens, logprobs), (expected_tokens, expected) = sample(two), sample(server)
-        assert tokens == expected_tokens != unperturbed
+        assert put(two, terms)["weight_version"] == put(server, terms)["weight_version"]
+        tensors = checkpoints.perturbed(
+            checkpoints.read(model), [(1, 0.03), (2, -0.01)]
+        )
+        whole = checkpoints.rewrite(model, tmp_path / "whole", tensors)
+        ids, logprobs = sample(two, None, PROMPT, 16)
+        assert ids[-16:] != unperturbed
+        expected = low_rank.logprobs(whole, [], ids, tmp_path / "same")[-16:]
         assert (logprobs - expected).abs().max() < 1e-4
         two.ok("/reset")
+        assert checksums(two) == base
+
+        members = [{"seed": seed, "sigma": 0.004, "rank": 2} for seed in range(3)]
+        assert_match_merged(two, [*members, None], PROMPT[:12], 4, tmp_path)
+        two.ok("/commit", {"terms": members})
+        output = tmp_path / "exported"
+        assert cli.main(["export", model, str(output), f"--server={two.url}"]) == 0
+        merged = low_rank.merged(checkpoints.read(model), members)
+        torch.testing.assert_close(checkpoints.read(output), merged, rtol=0, atol=1e-7)
+        put_recipe(two, start)
         assert checksums(two) == base

@@ -118,7 +118,8 @@ def members_kernel(
     index = tl.load(segment + 4, is_live, 0)
     skipped = (index % _GROUP).to(tl.int32)
     dots = tl.zeros([ITEMS, PADDED_RANK], tl.float32)
-    done, end = 0, tl.max(skipped + count)
+    end = tl.max(skipped + count)
+    done = tl.zeros_like(end)
     while done < end:
         at = (done - skipped)[:, None] + lanes
         inside = (at >= 0) & (at < count[:, None])
@@ -135,7 +136,8 @@ def members_kernel(
     count = tl.load(segment + 6, is_live, 0).to(tl.int32)
     index = tl.load(segment + 7, is_live, 0)
     skipped = (index % _GROUP).to(tl.int32)
-    done, end = 0, tl.max(skipped + count)
+    end = tl.max(skipped + count)
+    done = tl.zeros_like(end)
     while done < end:
         at = (done - skipped)[:, None] + lanes
         inside = (at >= 0) & (at < count[:, None])

@@ -3,10 +3,12 @@
 Upstream's kernel for CPUs does both products and the activation in one call.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import gelu, linear, silu
 
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
@@ -14,6 +16,12 @@ from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import (
     LoRAExpertsMixin,
 )
 from vllm.utils.torch_utils import direct_register_custom_op
+
+_ACTIVATIONS: dict[MoEActivation, Callable[[torch.Tensor], torch.Tensor]] = {
+    MoEActivation.SILU: silu,
+    MoEActivation.GELU: gelu,
+    MoEActivation.GELU_TANH: partial(gelu, approximate="tanh"),
+}
 
 
 def _empty_result(
@@ -50,6 +58,16 @@ direct_register_custom_op(
 class UnfusedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """The weights stay as they were loaded."""
+        if (activation := self.moe_config.activation) not in _ACTIVATIONS:
+            cause = f"on a CPU, experts may not use {activation.value}"
+            raise ValueError(f"Cannot serve members: {cause}")
+
+    def _activated(self, activation: MoEActivation, up: torch.Tensor) -> torch.Tensor:
+        gate, linear_part = up.chunk(2, -1)
+        limit = self.activation_config.clamp_limit
+        if activation == MoEActivation.SILU and limit is not None:
+            gate, linear_part = gate.clamp(max=limit), linear_part.clamp(-limit, limit)
+        return _ACTIVATIONS[activation](gate) * linear_part
 
     def apply(
         self,
@@ -77,8 +95,7 @@ class UnfusedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
             *_, tokens = hook.up(
                 hook, y=up, x=hidden_states, topk_ids=experts, expert_map=None
             )
-        inner = up.new_empty(experts.numel(), w2.shape[-1])
-        self.activation(activation, inner, up.flatten(0, 1))
+        inner = self._activated(activation, up.flatten(0, 1))
         down = product(inner, w2, self.w2_bias, experts)
         if not apply_router_weight_on_input:
             down *= topk_weights.unsqueeze(-1)
