@@ -36,6 +36,8 @@ _GRAPHS = (
 _ENV = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
 _OURS = "mining"
 
+Contenders = Mapping[str, Callable[[], object]]
+
 
 class _Race:
     def __init__(self, order: Order) -> None:
@@ -76,7 +78,7 @@ class _Race:
     def _run(
         self,
         scheme: str,
-        contenders: Mapping[str, Callable[[], object]],
+        contenders: Contenders,
         targets: Mapping[str, str],
     ) -> Check:
         seconds = interleave(contenders, self._rounds)
@@ -89,10 +91,11 @@ class _Race:
             yield Figure.of(title, ratios(theirs, ours), "x", targets.get(name, ""))
 
     def prefill(self) -> Check:
-        mine = partial(self._mine, **NETWORK_PREFILL)
-        contenders = {
+        seq_len = NETWORK_PREFILL["seq_len"]
+        mine = partial(self._mine, seq_len=seq_len)
+        contenders: Contenders = {
             _OURS: partial(mine, self._graphs),
-            "plain prefill": self._plain(NETWORK_PREFILL["seq_len"], 1),
+            "plain prefill": self._plain(seq_len, 1),
             "mining, eager": partial(mine, self._eager),
             "frozen eager baseline": partial(mine, self._eager, "baseline"),
         }
@@ -101,7 +104,7 @@ class _Race:
     def decode(self) -> Check:
         seq_len, steps = NETWORK_DECODE["seq_len"], self._steps
         mine = partial(self._mine, decode=True, seq_len=seq_len, max_tokens=steps)
-        contenders = {
+        contenders: Contenders = {
             _OURS: partial(mine, self._graphs),
             "plain decoding": self._plain(seq_len, steps + 1),
             "mining, eager": partial(mine, self._eager),
