@@ -154,8 +154,9 @@ class Benchmark:
         from vllm.perturb.state import Term, steps_of
 
         run = [self.generation(rank=1) for _ in range(self.args.generations)]
-        terms, intended = [term for terms in run for term in terms], {}
-        settings = {"include": ["*layers.1.*_proj.weight"]}
+        terms = [term for terms in run for term in terms]
+        intended: dict[str, Any] = {}
+        settings: dict[str, Any] = {"include": ["*layers.1.*_proj.weight"]}
         print(f"After {len(run)} generations of {NUM_TERMS} terms")
         with loaded.one_rank(self.args.model):
             for kind in ("store_base", "float32", "stochastic"):

@@ -88,9 +88,10 @@ for generation in range(args.generations + 1):
     if generation % 2 == 0 or generation == args.generations:
         seen, unseen = curve[generation] = accuracy(TRAINING), accuracy(HELD_OUT)
         print(f"generation {generation:2}: {seen:3.0f}% seen, {unseen:3.0f}% held out")
-axes = Figure(figsize=(6, 3.5), layout="constrained").subplots()
+figure = Figure(figsize=(6, 3.5), layout="constrained")
+axes = figure.subplots()
 axes.plot(list(curve), list(curve.values()), "o-", label=["trained on", "held out"])
 axes.set(xlabel="generation", ylabel="capitals answered (%)", ylim=(-3, 103))
 axes.legend()
-axes.figure.savefig(args.plot, dpi=120)
+figure.savefig(args.plot, dpi=120)
 print(f"Wrote {args.plot}. The server keeps the new weights.")
