@@ -1,5 +1,6 @@
 """PoC on a running server, against the oracle."""
 
+from functools import partial
 from typing import Any
 
 from benchmarks.gpu.launch import PATIENT_SECONDS
@@ -44,6 +45,12 @@ def decode_scheme(subject: Subject) -> Check:
         yield at_most(f"a forgery's margins {way}", errors, subject.limits.margin)
 
 
+def _is_under_way(server: Server, request_id: str, steps_before: float) -> bool:
+    """Or over, since a job may end in fewer steps, or fail."""
+    is_over = server.poll(request_id)["status"] not in ("queued", "running")
+    return is_over or server.metric(_STEPS) > steps_before + 2
+
+
 def _preempted(subject: Subject, **fields: Any) -> tuple[Artifacts, list[Answer]]:
     """A job's artifacts, and the answers of the chat that pushed its nonces out."""
     server, metric = subject.server, "vllm:poc_preemptions_total"
@@ -52,7 +59,7 @@ def _preempted(subject: Subject, **fields: Any) -> tuple[Artifacts, list[Answer]
     for num_nonces in (2, 4, 8, 16, 32, 64, 128, 256):
         steps = server.metric(_STEPS)
         request_id = server.enqueue(range(num_nonces), **fields)
-        wait_until(lambda n=steps: server.metric(_STEPS) > n + 2, PATIENT_SECONDS)
+        wait_until(partial(_is_under_way, server, request_id, steps), PATIENT_SECONDS)
         answers = subject.greedy(PROMPTS, 16)
         result = server.result(request_id)
         assert result["status"] == "completed", result
@@ -62,8 +69,13 @@ def _preempted(subject: Subject, **fields: Any) -> tuple[Artifacts, list[Answer]
 
 
 def preemption(subject: Subject) -> Check:
-    artifacts, answers = _preempted(subject, seq_len=500)
-    yield subject.vectors("preempted nonces", artifacts, seq_len=500)
+    answers: list[Answer] = []
+    # MLA on a CPU has no chunked prefill, so such a nonce takes a single step.
+    if "enable_chunked_prefill=False" in subject.server.log:
+        yield "without chunked prefill, only trajectories can be preempted", True
+    else:
+        artifacts, answers = _preempted(subject, seq_len=500)
+        yield subject.vectors("preempted nonces", artifacts, seq_len=500)
     challenge = {"seq_len": 5, "max_tokens": 24}
     artifacts, more = _preempted(subject, decode=True, **challenge)
     yield subject.points("preempted trajectories", artifacts, **challenge)
