@@ -86,7 +86,6 @@ def test_a_broken_row_still_gives_a_token_of_the_vocabulary(value):
     assert 0 <= token.item() < 1030
 
 
-@pytest.mark.skipif(not hasattr(KERNELS, "accept"), reason="only Triton has drafts")
 def test_drafts_stand_up_to_the_first_wrong_guess():
     drawn = torch.tensor([1, 2, 3, 4, 5, 6, 7, 8, 9])
     inputs = torch.tensor([0, 1, 2, 0, 9, 5, 6, 7, -1], dtype=torch.int32)
@@ -94,3 +93,12 @@ def test_drafts_stand_up_to_the_first_wrong_guess():
     sampled, counts = KERNELS.accept(drawn, inputs, first_rows, 3)
     kept = [row[:count].tolist() for row, count in zip(sampled, counts, strict=True)]
     assert kept == [[1, 2, 3], [4], [7], [8]]
+
+
+@settings(max_examples=20)
+@given(st.lists(st.integers(1, 3), min_size=1, max_size=4), st.integers(0, 99))
+def test_accepts_the_twins_drafts(lengths, seed):
+    generator = torch.Generator().manual_seed(seed)
+    drawn, inputs = torch.randint(2, (2, sum(lengths)), generator=generator)
+    arguments = drawn, inputs.int(), torch.tensor([0, *lengths]).cumsum(0).int(), 3
+    torch.testing.assert_close(KERNELS.accept(*arguments), twins.accept(*arguments))

@@ -1,6 +1,12 @@
 """Live servers sample a seeded request with the network's noise."""
 
+from types import SimpleNamespace
+
+import pytest
+import torch
+
 from tests.replay.network import answer, chat, in_one_batch
+from vllm.replay.noise import NetworkNoise
 
 
 def test_each_seeded_request_of_a_batch_has_its_own_noise(either_runner, sampled):
@@ -21,3 +27,14 @@ def test_each_seeded_request_of_a_batch_has_its_own_noise(either_runner, sampled
 def test_unseeded_requests_differ(served):
     body = chat(served, seed=None, temperature=2, max_tokens=16, ignore_eos=True)
     assert answer(served, body)["token_ids"] != answer(served, body)["token_ids"]
+
+
+@pytest.mark.parametrize("watermark", [None, object()])
+def test_a_seed_does_not_take_the_watermark_from_its_batch(monkeypatch, watermark):
+    monkeypatch.setattr(NetworkNoise, "_warm_up", lambda *_: None)
+    config = SimpleNamespace(num_speculative_tokens=2, watermark_config=watermark)
+    sampler = SimpleNamespace(
+        req_states=SimpleNamespace(device=torch.device("cpu")),
+        sampling_states=SimpleNamespace(any_explicit_seed=lambda _: True),
+    )
+    assert NetworkNoise(config, sampler).applies([0]) == (watermark is None)

@@ -28,7 +28,8 @@ class NetworkNoise:
         self._kernels = kernels.for_device(sampler.req_states.device)
         self._width = config.num_speculative_tokens + 1
         self._warm_up(config)
-        if config.watermark_config is not None:
+        self._is_watermarked = config.watermark_config is not None
+        if self._is_watermarked:
             logger.warning_once("A watermark replaces the noise, so audits will fail.")
 
     def _warm_up(self, config: VllmConfig) -> None:
@@ -51,6 +52,9 @@ class NetworkNoise:
         return self._kernels.draw(logits, slots, positions, requests)
 
     def applies(self, slots: np.ndarray) -> bool:
+        # Drafts are checked for a whole batch at once, which would lose its watermark.
+        if self._is_watermarked:
+            return False
         return self._sampler.sampling_states.any_explicit_seed(slots)
 
     def gumbel_sample(

@@ -13,8 +13,8 @@ if _library is None or _library.origin is None:
     )
 torch.ops.load_library(_library.origin)
 
-# An audit wants only two draws for each row, so the twin is quick enough.
-exponentials = twins.exponentials
+# These touch only a few numbers for each row, so the twins are quick enough.
+exponentials, accept = twins.exponentials, twins.accept
 
 
 def draw(

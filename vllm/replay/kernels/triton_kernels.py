@@ -119,11 +119,6 @@ def draw(
 def accept(
     drawn: torch.Tensor, inputs: torch.Tensor, first_rows: torch.Tensor, width: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Each request's drawn tokens, and how many of them stand.
-
-    A request's rows begin at `first_rows`, and all but the first have a draft as their
-    input. Its tokens stand up to the first that the next draft did not guess.
-    """
     num_requests = len(first_rows) - 1
     sampled = drawn.new_empty(num_requests, width)
     num_sampled = drawn.new_empty(num_requests, dtype=torch.int32)

@@ -46,3 +46,18 @@ def draw(
     noise = -exponentials(requests.seeds[slots, None], steps[:, None], tokens).log()
     is_greedy = requests.temperatures[slots, None] == 0
     return (logits.float() + noise.masked_fill(is_greedy, 0)).argmax(-1)
+
+
+def accept(
+    drawn: torch.Tensor, inputs: torch.Tensor, first_rows: torch.Tensor, width: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each request's drawn tokens, and how many of them stand.
+
+    A request's rows begin at `first_rows`, and all but the first have a draft as their
+    input. Its tokens stand up to the first that the next draft did not guess.
+    """
+    rows = first_rows[:-1, None] + torch.arange(width, device=drawn.device)
+    ends, last = first_rows[1:, None], len(drawn) - 1
+    sampled = drawn[rows.clamp(max=last)].masked_fill(rows >= ends, 0)
+    is_guessed = (inputs[(rows + 1).clamp(max=last)] == sampled) & (rows + 1 < ends)
+    return sampled, (1 + is_guessed.cumprod(1).sum(1)).int()
