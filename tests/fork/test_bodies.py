@@ -75,7 +75,8 @@ def test_many_unknown_keys_make_one_error(schema, valid):
 def test_a_body_parsed_in_pieces_is_the_same(monkeypatch, indent):
     monkeypatch.setattr(bodies, "MAX_PIECE_BYTES", 100)
     items = [{"nonce": n, "points": [n, 1.5, "é", None]} for n in range(9)]
-    body = {"a": 1, "validation": {"artifacts": items}}
+    stored = [items[:1], {"commit": items}, []]
+    body = {"a": 1, "validation": {"artifacts": items}, "stored": stored}
     raw = b" " + json.dumps(body, indent=indent).encode()
     assert JsonBody(Any).parse(raw) == body
     with pytest.raises(BodyError, match="not JSON"):

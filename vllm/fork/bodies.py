@@ -97,7 +97,7 @@ def _load(raw: bytes | bytearray | msgspec.Raw, cuts_left: int = _MAX_CUTS) -> A
     if cuts_left:
         with suppress(msgspec.ValidationError):
             outline = msgspec.json.decode(
-                raw, type=dict[str, msgspec.Raw] | list[_Skipped]
+                raw, type=dict[str, msgspec.Raw] | list[_Skipped | list[_Skipped]]
             )
             if isinstance(outline, dict):
                 return {
