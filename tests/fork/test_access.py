@@ -5,8 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm.exceptions import GracefulHTTPError
+from vllm.exceptions import GracefulHTTPError, RetryableRequestError
 from vllm.fork.access import Access, State, Use
+from vllm.replay.serving import AuditedChat
 from vllm.sampling_params import SamplingParams
 
 GO, WAIT = "go", "wait"
@@ -62,6 +63,25 @@ def test_a_groups_requests_pass_a_switch_that_began_after_it():
         assert access.num_groups == 0
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(access.admit(Use.INFERENCE), 0.01)
+
+    asyncio.run(main())
+
+
+def test_a_replay_gives_no_output_after_a_perturbation_that_was_undone():
+    chat, request = SimpleNamespace(), SimpleNamespace(_num_perturbations=0)
+    chat.engine_client = chat
+
+    async def results():
+        for is_perturbed in (False, True):
+            Access.of(chat).set(State.PERTURBED, is_perturbed, "perturb-1")
+            Access.of(chat).set(State.PERTURBED, False)
+            yield SimpleNamespace(outputs=[])
+
+    async def main():
+        checked = AuditedChat._on_one_model(chat, request, results())
+        await anext(checked)
+        with pytest.raises(RetryableRequestError, match="weights changed"):
+            await anext(checked)
 
     asyncio.run(main())
 

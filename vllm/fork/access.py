@@ -86,6 +86,8 @@ class Access:
         """Those that hold, with their details. That of `PERTURBED` is the version."""
         self.num_groups = 0
         """Open `together` blocks. A switch lets them finish, as it does requests."""
+        self.num_perturbations = 0
+        """How often the weights have been switched to perturbed ones."""
         self._changed = asyncio.Event()
 
     @staticmethod
@@ -98,6 +100,7 @@ class Access:
     def set(self, state: State, holds: bool, detail: str = "") -> None:
         if holds:
             self.states[state] = detail
+            self.num_perturbations += state is State.PERTURBED
         else:
             self.states.pop(state, None)
         self._changed.set()

@@ -33,6 +33,7 @@ class AuditedRequest(ChatCompletionRequest):
     _num_claimed: int = PrivateAttr(default=0)
     _audit: Audit | None = PrivateAttr(default=None)
     _engine: VllmConfig | None = PrivateAttr(default=None)
+    _num_perturbations: int = PrivateAttr(default=0)
     # Kept if the replay runs in one pass.
     _one_pass: SamplingParams | None = PrivateAttr(default=None)
 

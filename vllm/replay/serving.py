@@ -123,8 +123,20 @@ class AuditedChat(OpenAIServingChat):
     ) -> AsyncGenerator[str, None] | ChatCompletionResponse | ErrorResponse:
         audited = AuditedRequest.from_chat(request)
         if audited.is_replay:
-            Access.of(self.engine_client).check(Use.REPLAY)
+            access = Access.of(self.engine_client)
+            access.check(Use.REPLAY)
+            audited._num_perturbations = access.num_perturbations
         return await super().create_chat_completion(audited, raw_request)
+
+    async def _on_one_model(
+        self, request: Any, results: AsyncIterator[RequestOutput]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """A paused replay keeps the rows that it has scored, across switches too."""
+        access = Access.of(self.engine_client)
+        async for result in _checked(results):
+            if access.num_perturbations != request._num_perturbations:
+                raise RetryableRequestError("The weights changed during the replay")
+            yield result
 
     async def render_chat_request(
         self, request: ChatCompletionRequest, tok_params: TokenizeParams | None = None
@@ -180,7 +192,8 @@ class AuditedChat(OpenAIServingChat):
         **kwargs: Any,
     ) -> AsyncGenerator[str, None]:
         if _is_replay(request):
-            request, results = _with_reasoning(request), _checked(results)
+            request = _with_reasoning(request)
+            results = self._on_one_model(request, results)
         return super().chat_completion_stream_generator(
             request, results, *args, **kwargs
         )
@@ -232,7 +245,7 @@ class AuditedChat(OpenAIServingChat):
             return await respond(request, results, *args, **kwargs)
         request = _with_reasoning(request)
         # Awaited here, since upstream turns a cancellation, as at shutdown, into 400.
-        finished = [result async for result in _checked(results)]
+        finished = [result async for result in self._on_one_model(request, results)]
         try:
             response = await respond(request, _again(finished), *args, **kwargs)
             if isinstance(response, ChatCompletionResponse):
