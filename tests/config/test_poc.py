@@ -115,3 +115,21 @@ def test_every_flag_has_a_documented_variable_that_does_the_same(parse):
     ]
     by_flag = parse("--enable-poc", *flags)
     assert parse("--enable-poc", **{variables[k]: texts[k] for k in texts}) == by_flag
+
+
+def test_a_node_can_choose_stepping_and_stock_noise_by_variable(monkeypatch):
+    def chosen(*argv):
+        args = make_arg_parser(FlexibleArgumentParser()).parse_args(list(argv))
+        validate_parsed_serve_args(args)
+        return args.replay_mode, args.sampling_noise
+
+    monkeypatch.setenv("VLLM_POC_PROFILE", "gonka")
+    monkeypatch.setenv("POC_REPLAY_MODE", "")
+    assert chosen() == ("one-pass", "philox")
+    monkeypatch.setenv("POC_REPLAY_MODE", "stepwise")
+    monkeypatch.setenv("POC_SAMPLING_NOISE", "stock")
+    assert chosen() == ("stepwise", "stock")
+    assert chosen("--sampling-noise=philox") == ("stepwise", "philox")
+    monkeypatch.setenv("POC_REPLAY_MODE", "steps")
+    with pytest.raises(ValueError, match=r"POC_REPLAY_MODE must be .*'steps'"):
+        chosen()

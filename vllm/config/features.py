@@ -25,10 +25,12 @@ class Features:
     """Serve inference replay on /v1/chat/completions, and give logprobs' tokens as
     decimal ids. VLLM_POC_PROFILE=gonka turns it on."""
     replay_mode: Literal["one-pass", "stepwise"] = "one-pass"
-    """Run a replay as one prefill of prompt and answer, or token by token."""
+    """Run a replay as one prefill of prompt and answer, or token by token. Variable:
+    POC_REPLAY_MODE."""
     sampling_noise: Literal["stock", "philox"] = "stock"
     """With "philox", a seeded request samples with the Gonka network's noise, so that
-    an audit can check it. VLLM_POC_PROFILE=gonka chooses that."""
+    an audit can check it. VLLM_POC_PROFILE=gonka chooses that. Variable:
+    POC_SAMPLING_NOISE."""
     enable_sm120_fp8: bool = False
     """Use this fork's FP8 kernels on SM120 and SM121 cards, if they agree with
     upstream's at start-up."""

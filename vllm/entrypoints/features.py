@@ -1,10 +1,11 @@
 """Join the features of `vllm.fork.registry` to the server: their flags and routes."""
 
 import argparse
+import os
 from collections.abc import Collection
 from importlib import import_module
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, get_args
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 
 logger = init_logger(__name__)
 
+# A host cannot give these as flags, since the network's image would then not start.
+_VARIABLES = {"replay_mode": "POC_REPLAY_MODE", "sampling_noise": "POC_SAMPLING_NOISE"}
+
 
 def _settings() -> list[ModuleType]:
     return [import_module(f.settings) for f in registry.FEATURES if f.settings]
@@ -38,11 +42,18 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
         group.add_argument("--" + name.replace("_", "-"), **kwargs)
     if registry.under_profile():
         parser.set_defaults(enable_replay=True, sampling_noise="philox")
+    for name, variable in _VARIABLES.items():
+        if value := os.environ.get(variable, "").strip():
+            parser.set_defaults(**{name: value})
     for settings in _settings():
         settings.add_cli_args(parser)
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
+    for name, variable in _VARIABLES.items():
+        choices = get_args(Features.__annotations__[name])
+        if (value := getattr(args, name, choices[0])) not in choices:
+            raise ValueError(f"{variable} must be one of {choices}, not {value!r}")
     for settings in _settings():
         settings.resolve_cli_args(args)
     for feature in registry.enabled(args):
