@@ -50,7 +50,7 @@ class _Race:
         room = self._order.machine.memory_gib / 2 - _OTHER_GIB
         if (num_layers := min(_MAX_LAYERS, int(room // _LAYER_GIB))) < 1:
             raise Skip(f"two servers need {2 * (_LAYER_GIB + _OTHER_GIB)} GiB")
-        yield f"{num_layers} layers, {_NUM_SEQUENCES} nonces a round", True
+        yield f"{num_layers} layers, {_NUM_SEQUENCES} nonces a pass", True
         config = MINIMAX.config | {"num_hidden_layers": num_layers}
         model = str(replace(MINIMAX, config=config).save())
         flags = [*_FLAGS, f"--kv-cache-memory-bytes={300 * num_layers}M"]
