@@ -1,5 +1,6 @@
 """The Philox4x32-10 generator in plain torch.
 
+Users hold seeds for it, so it may never change.
 Unsigned 32-bit words are held in int64, whose products wrap harmlessly.
 """
 

@@ -7,7 +7,7 @@ make them as it goes, and a member takes no memory. Users hold seeds for this no
 
 import torch
 
-from vllm.perturb.kernels.twins import philox
+from vllm.fork.philox import philox
 
 GROUP = 128  # Signs per Philox counter.
 ROWS, COLUMNS = 0, 1

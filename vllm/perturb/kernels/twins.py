@@ -9,24 +9,10 @@ import math
 
 import torch
 
+from vllm.fork.philox import philox
 from vllm.perturb.kernels.blocks import FP8_MAX, GROUP, Block, Noise, Plan
 
-_MASK = 0xFFFFFFFF
 _ROOT_HALF_BITS = 0x3F3504F3
-
-
-def philox(
-    seed: int | torch.Tensor, group: torch.Tensor, name: int
-) -> list[torch.Tensor]:
-    """Philox4x32-10, keyed by `seed`, of the counter (`group`, `name`)."""
-    a, b = group & _MASK, group >> 32 & _MASK
-    c, d = torch.full_like(a, name & _MASK), torch.full_like(a, name >> 32 & _MASK)
-    for step in range(10):
-        p, q = a * 0xD2511F53, c * 0xCD9E8D57
-        a = ((q >> 32) ^ b ^ ((seed & _MASK) + step * 0x9E3779B9)) & _MASK
-        c = ((p >> 32) ^ d ^ ((seed >> 32) + step * 0xBB67AE85)) & _MASK
-        b, d = q & _MASK, p & _MASK
-    return [a, b, c, d]
 
 
 def _radius(word: torch.Tensor) -> torch.Tensor:
