@@ -67,6 +67,7 @@ def _calls(arguments):
 def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
     handler = AuditedChat.__new__(AuditedChat)
     vars(handler).update(
+        engine_client=SimpleNamespace(),
         response_role="assistant",
         return_tokens_as_token_ids=False,
         parser_cls=None,
