@@ -101,10 +101,14 @@ def audit(server, body, token_ids, **fields):
     ]
 
 
-def assert_replays_and_audits(server, prompt="Hello there"):
+def assert_replays_and_audits(server, prompt="Hello there", has_chunks=True):
     """For any model and parallelism, with the replay and the noise on."""
     settings = {"frequency_penalty": 1, "structured_outputs": {"regex": "[0-9]{9}"}}
     body = chat(server, prompt, logprobs_mode=MODES[1], temperature=2, **settings)
+    if not has_chunks:
+        refused = server.post(CHAT, body | enforce([9]) | {"audit": True})
+        assert "a grammar without chunked prefill" in refused.text
+        body |= {"structured_outputs": None, "min_tokens": 4}
     executed = answer(server, body)
     reply = server.ok(CHAT, body | enforce(executed["token_ids"]) | {"audit": True})
     assert_same(reply["choices"][0], executed)

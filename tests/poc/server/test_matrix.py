@@ -17,12 +17,12 @@ POC += REPLAY_FLAGS
 CHAIN = {"seq_len": 17, "max_tokens": 6}
 
 
-def check(server, receiver):
+def check(server, receiver, has_chunks=True):
     oracle = Oracle(server.model)
     checks.assert_matches_oracle(server, oracle, [0, 1, 2], seq_len=75)
     checks.assert_decodes_like_the_oracle(server, oracle, [0, 1], **CHAIN)
     checks.assert_mines_beside_chat(server, oracle, receiver)
-    assert_replays_and_audits(server)
+    assert_replays_and_audits(server, has_chunks=has_chunks)
     return oracle
 
 
@@ -36,7 +36,9 @@ def check(server, receiver):
 )
 def test_model_family(tiny_model, receiver, family, args):
     with Server(tiny_model(family), *POC, *args, env=ONE_PROCESS) as server:
-        checks.assert_right_past_block_and_chunk_sizes(server, check(server, receiver))
+        # On a CPU, upstream runs MLA without chunked prefill.
+        oracle = check(server, receiver, has_chunks=family != "deepseek_v3")
+        checks.assert_right_past_block_and_chunk_sizes(server, oracle)
 
 
 def test_minimax_at_the_networks_sizes(tiny_model, receiver):
