@@ -131,23 +131,31 @@ def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def stock(served):
+def fork(tiny_model):
+    """Unlike the shared server, it samples with stock's noise."""
+    flags = "--enable-poc", "--enable-perturb", "--enable-replay", "--block-size=32"
+    with Server(tiny_model("qwen3"), *flags, env=ONE_PROCESS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def stock(fork):
     with Server(
-        served.model, "--block-size=32", env=ONE_PROCESS, bin_dir=STOCK
+        fork.model, "--block-size=32", env=ONE_PROCESS, bin_dir=STOCK
     ) as server:
         yield server
 
 
 @pytest.mark.slow
-def test_a_perturbed_model_fails(parity, served, stock):
-    urls = f"--reference-url={stock.url}", f"--url={served.url}", "--api-key=tml-key"
-    argv = served.model, *urls, "--max-tokens=16"
+def test_a_perturbed_model_fails(parity, fork, stock):
+    urls = f"--reference-url={stock.url}", f"--url={fork.url}"
+    argv = fork.model, *urls, "--max-tokens=16"
     assert parity(*argv)[0] == cli.PASS
-    served.ok("/perturb", {"seed": 1, "sigma": 0.02})
+    fork.ok("/perturb", {"seed": 1, "sigma": 0.02})
     try:
         code, out, _ = parity(*argv, "--allow-near-ties", "--json")
     finally:
-        served.ok("/reset")
+        fork.ok("/reset")
     assert code == cli.DIFFERENT
     rows = json.loads(out)["states"]["idle"]["prompts"]
     faults = [row for row in rows if row["outcome"] == "disagreement"]
@@ -170,9 +178,9 @@ def test_a_perturbed_model_fails(parity, served, stock):
         {"seed": -5, "n": 3, "allowed_token_ids": [2, 64, 65], "bad_words": ["aa"]},
     ],
 )
-def test_sampled_requests_near_the_guards_keep_stocks_tokens(served, stock, fields):
+def test_sampled_requests_near_the_guards_keep_stocks_tokens(fork, stock, fields):
     def tokens(server):
         body = server.completion("Hello there", 8, **{"temperature": 1} | fields)
         return [c["token_ids"] for c in server.ok("/v1/completions", body)["choices"]]
 
-    assert tokens(served) == tokens(stock)
+    assert tokens(fork) == tokens(stock)
