@@ -193,7 +193,8 @@ def test_it_exits_during_a_long_switch_and_with_a_stalled_client(managed):
 
 @pytest.mark.slow
 def test_it_exits_during_a_replay_under_pipeline_parallelism(tiny_model):
-    flags = "--enable-replay", "--pipeline-parallel-size=2"
+    # One pass would end before the signal came.
+    flags = "--enable-replay", "--replay-mode=stepwise", "--pipeline-parallel-size=2"
     with Server(tiny_model("qwen3"), *flags) as server, ThreadPoolExecutor() as pool:
         replay = pool.submit(server.post, CHAT, replay_of(server, 900, max_tokens=901))
         wait_for_requests(server, 1)
