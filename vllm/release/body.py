@@ -6,9 +6,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from vllm.entrypoints.generate.base.protocol import PRIORITY_MAX, PRIORITY_MIN
 from vllm.exceptions import VLLMValidationError
+from vllm.fork.unknown_keys import MARK
 
 # This extra field remembers a null `tool_choice`, which parsing turns into "auto".
-TOOL_CHOICE_WAS_NULL = "_tool_choice_was_null"
+TOOL_CHOICE_WAS_NULL = MARK + "tool_choice_was_null"
 # The role of a placeholder message, which `messages` removes again. Without it the
 # handler would refuse an empty conversation, which 0.30 may serve.
 NO_MESSAGE = "_no_message"
@@ -38,7 +39,6 @@ def adapt(body: dict[str, Any]) -> None:
 
     if body.get("messages") == []:
         body["messages"] = [{"role": NO_MESSAGE}]
-    body.pop(TOOL_CHOICE_WAS_NULL, None)
     if body.get("tool_choice", "auto") is None:
         body[TOOL_CHOICE_WAS_NULL] = True
         outputs = body.get("structured_outputs")

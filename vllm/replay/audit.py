@@ -8,13 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vllm.exceptions import VLLMValidationError
 from vllm.fork.audits import OTHER_MODELS, RULES, Rule
+from vllm.gonka.models import key_of
 from vllm.sampling_params import SamplingParams
 
-_NETWORKS = {
-    "MiniMaxM2ForCausalLM": "minimax",
-    "DeepseekV4ForCausalLM": "deepseek",
-    "Glm5NextForConditionalGeneration": "glm",
-}
 # JSON has no infinity. The network writes a masked logprob as minus this.
 _ENDLESS_GAP = 9999.0
 
@@ -46,7 +42,7 @@ class Audit:
     ) -> "Audit":
         if field is not True and not isinstance(field, dict):
             raise refusal("audit must be true, false or an object of thresholds")
-        rule = RULES.get(_NETWORKS.get(architecture, ""), OTHER_MODELS)
+        rule = RULES.get(key_of(architecture) or "", OTHER_MODELS)
         try:
             settings = _Settings(**vars(rule) | ({} if field is True else field))
         except ValidationError as error:

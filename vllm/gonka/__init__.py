@@ -1,0 +1,1 @@
+"""Facts and rules of the Gonka network, which any feature may read."""
