@@ -4,6 +4,7 @@ python examples/demo.py vllm serve MODEL --enable-poc
 """
 
 import asyncio
+import ctypes
 import signal
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from aiohttp import web
 
 POW = "/api/v1/pow"
 NUM_NONCES = 12
+PDEATHSIG = 1
 # The network's strictest threshold, which leaves room for 16-bit rounding.
 STAT_TEST = {"dist_threshold": 0.2, "p_mismatch": 0.1}
 
@@ -128,7 +130,11 @@ def main(command: list[str]) -> None:
     print("Starting the server; its first start downloads the model.", flush=True)
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         server = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"], stdout=log, stderr=log
+            [*command, "--host=127.0.0.1", f"--port={port}"],
+            stdout=log,
+            stderr=log,
+            # The server must stop even if this script is killed.
+            preexec_fn=lambda: ctypes.CDLL(None).prctl(PDEATHSIG, signal.SIGTERM),
         )
         try:
             asyncio.run(demonstrate(port, server))

@@ -5,7 +5,7 @@ import subprocess
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ import psutil
 
 from benchmarks.gpu import results
 from benchmarks.gpu.results import Result
+from vllm.fork.servers import tied
 
 _POLL_SECONDS = 0.25
 
@@ -56,6 +57,8 @@ class _Running:
                 stderr=log,
                 start_new_session=True,
             )
+        self._tie = ExitStack()
+        self._tie.enter_context(tied(self._process))
         self._began = time.monotonic()
         self._root = psutil.Process(self._process.pid)
         self._descendants: set[psutil.Process] = set()
@@ -84,6 +87,7 @@ class _Running:
         for process in [self._root, *self._descendants]:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
+        self._tie.close()
         # A process that is stuck in the GPU's driver cannot be waited for.
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(5)

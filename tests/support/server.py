@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import requests
@@ -13,7 +13,7 @@ import requests
 from tests.support.client import Client
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
-from vllm.fork.servers import free_port
+from vllm.fork.servers import free_port, tied
 
 # Quick to start, and small enough that chat and PoC must compete. Later flags win.
 SMALL = [
@@ -49,6 +49,7 @@ class Server(Client):
         command=None,
         bin_dir=None,
         shared_cores=True,
+        host="127.0.0.1",
     ):
         port = free_port()
         super().__init__(f"http://127.0.0.1:{port}", model, api_key)
@@ -57,7 +58,7 @@ class Server(Client):
         self._command = [
             bin_dir / program,
             *rest,
-            "--host=127.0.0.1",
+            *([f"--host={host}"] if host else []),
             f"--port={port}",
             *args,
         ]
@@ -98,6 +99,8 @@ class Server(Client):
                 stderr=log,
                 start_new_session=True,
             )
+        self._tie = ExitStack()
+        self._tie.enter_context(tied(self.process))
         try:
             wait_until(self._is_up, timeout=self.start_seconds)
         except BaseException:
@@ -112,6 +115,7 @@ class Server(Client):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        self._tie.close()
         if error_type or "Traceback" in self.log:
             print(self.log[-20_000:])
         self._folder.cleanup()

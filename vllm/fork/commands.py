@@ -4,10 +4,11 @@ Only a command's report goes to stdout. Progress, notes and errors go to stderr.
 """
 
 import json
+import signal
 import sys
 from argparse import ArgumentTypeError
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,23 @@ def progress(title: str, total: float | None, **options: Any) -> tqdm:
     """A bar on stderr, if that is a terminal."""
     options = {"unit": " nonces", "leave": False, "disable": None} | options
     return tqdm(desc=title, total=total, dynamic_ncols=True, **options)
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a command to end. Under nohup, SIGHUP must stay ignored."""
+    is_ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_ignored else [signal.SIGHUP])]
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Treat each of those signals as Ctrl-C, so that the command cleans up."""
+    before = {n: signal.signal(n, signal.default_int_handler) for n in stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def run(command: Callable[[], int]) -> int:

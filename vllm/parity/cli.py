@@ -5,7 +5,6 @@ import json
 import math
 import os
 import shlex
-import signal
 from pathlib import Path
 
 from vllm.fork import commands
@@ -115,17 +114,8 @@ def _parse(argv: list[str]) -> argparse.Namespace:
 def _run(args: argparse.Namespace) -> Report:
     chosen = prompts.read(args.prompts) if args.prompts else prompts.BUILT_IN
     total = len(chosen) * (1 + len(args.states))
-    # Treat these signals like Ctrl-C, or a server that we started would outlive us.
-    handlers = {
-        number: signal.signal(number, signal.default_int_handler)
-        for number in (signal.SIGTERM, signal.SIGHUP)
-    }
-    try:
-        with commands.progress("", total, unit=" prompts") as bar:
-            return Run(args, chosen, bar).report()
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with commands.interruptible(), commands.progress("", total, unit=" prompts") as bar:
+        return Run(args, chosen, bar).report()
 
 
 def main(argv: list[str]) -> int:

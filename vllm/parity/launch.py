@@ -74,29 +74,21 @@ def serving(
     port, api_key = servers.free_port(), secrets.token_hex()
     engine = Engine(name, f"http://127.0.0.1:{port}", api_key, timeout, is_ours=True)
     command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    with tempfile.NamedTemporaryFile(
-        prefix=f"vllm-parity-{name}-", suffix=".log", delete=False
-    ) as file:
-        log = Path(file.name)
-        process = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"],
-            env=_environment(python) | {"VLLM_API_KEY": api_key},
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
+    command += ["--host=127.0.0.1", f"--port={port}"]
+    env = _environment(python) | {"VLLM_API_KEY": api_key}
+    handle, path = tempfile.mkstemp(prefix=f"vllm-parity-{name}-", suffix=".log")
+    log = Path(path)
     keep_log = is_up = False
     try:
-        _wait_until_up(engine, process, timeout)
-        is_up = True
-        yield engine
+        with open(handle, "wb") as file, servers.running(command, env, file) as process:
+            _wait_until_up(engine, process, timeout)
+            is_up = True
+            yield engine
     except ParityError as error:
         keep_log = True
         tail = [] if is_up else log.read_text(errors="replace").splitlines()
         lines = [str(error), *tail[-_LOG_LINES:], f"Its log is {log}"]
         raise ParityError("\n".join(lines)) from None
     finally:
-        servers.stop(process)
         if not keep_log:
             log.unlink()

@@ -5,14 +5,13 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from vllm.fork.commands import stop_signals
+
 
 @contextmanager
 def on_signals(handler: Callable[[], object]) -> Iterator[None]:
     loop = asyncio.get_running_loop()
-    signals = [signal.SIGINT, signal.SIGTERM]
-    # Under nohup, SIGHUP is ignored and must stay so.
-    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        signals.append(signal.SIGHUP)
+    signals = stop_signals()
     before = {number: signal.getsignal(number) for number in signals}
     for number in signals:
         loop.add_signal_handler(number, handler)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from yarl import URL
 
-from vllm.fork.servers import free_port, stop
+from vllm.fork.servers import free_port, running
 from vllm.poc.cli import flags
 from vllm.poc.cli.candidates import Setting
 from vllm.poc.cli.client import POW, Client, connect, work
@@ -66,23 +66,13 @@ async def serving(
         # A `vllm` folder in the working directory must not shadow the installed one.
         "PYTHONSAFEPATH": "1",
     }
-    with log.open("wb") as file:
-        process = subprocess.Popen(  # noqa: ASYNC220
-            command,
-            env=os.environ | setting.variables | ours,
-            stdin=subprocess.DEVNULL,
-            stdout=file,
-            stderr=file,
-            start_new_session=True,
-        )
-    try:
+    env = os.environ | setting.variables | ours
+    with log.open("wb") as file, running(command, env, file) as process:
         async with connect(
             URL(f"http://127.0.0.1:{port}"), api_key, may_be_manager=False
         ) as client:
             await _wait_until_up(client, process, log, start_timeout)
             yield client
-    finally:
-        stop(process)
 
 
 async def nonces_per_minute(
