@@ -126,9 +126,24 @@ def test_a_perturbation_has_a_body_limit(served):
 def managed(tiny_model):
     env = PROFILE | INSPECTED | ONE_PROCESS | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     flags = "--enable-perturb", "--served-model-name=name"
-    with Server(tiny_model("qwen3"), *flags, env=env) as server:
+    env |= {"VLLM_API_KEY": ""}
+    with Server(tiny_model("qwen3"), *flags, env=env, host=None) as server:
         server.model = "name"
         yield server
+
+
+def test_with_no_host_and_no_key_it_listens_on_loopback_and_says_so(managed):
+    port = int(managed.url.rpartition(":")[2])
+    sockets = psutil.Process(managed.process.pid).net_connections()
+    assert {s.laddr.ip for s in sockets if s.laddr.port == port} == {"127.0.0.1"}
+    assert "give --api-key, or on a private network --host 0.0.0.0" in managed.log
+
+
+def test_a_web_page_cannot_stop_a_round(managed):
+    page = {"Origin": "https://page.example", "Content-Type": "text/plain"}
+    with managed.mining():
+        assert managed.post(f"{POW}/stop", headers=page).status_code == 403
+        assert managed.status()["status"] == "GENERATING"
 
 
 def test_the_profile_takes_the_path_that_was_served(managed, tiny_model):

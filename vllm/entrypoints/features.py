@@ -15,7 +15,7 @@ from vllm.config.features import Features
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
-from vllm.fork import registry
+from vllm.fork import exposure, registry
 from vllm.fork.aborts import AbortMiddleware
 from vllm.fork.bodies import BodyError
 from vllm.fork.paths import needs_key as needs_key
@@ -59,6 +59,7 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
     for feature in registry.enabled(args):
         if feature.needs_one_server:
             _keep_one_server(args, feature)
+    exposure.choose_host(args)
 
 
 def _keep_one_server(args: argparse.Namespace, feature: registry.Feature) -> None:
@@ -84,8 +85,15 @@ def attach(app: "FastAPI", supported_tasks: Collection[str] = ("generate",)) -> 
     app.add_exception_handler(BodyError, _refuse_body)
     app.add_middleware(AbortMiddleware)
     has_engine = set(supported_tasks) != {"render"}
+    private = []
     for feature in registry.enabled(app.state.args):
         if feature.needs_engine and not has_engine:
             logger.info("This server has no engine, so it leaves %s out.", feature.name)
         elif feature.routes:
+            before = [*app.routes]
             import_module(feature.routes).attach(app)
+            if feature.is_private:
+                private += [route for route in app.routes if route not in before]
+    if private:
+        named = app.state.args.allowed_origins
+        app.add_middleware(exposure.OriginGuard, routes=private, named=named)

@@ -30,6 +30,8 @@ class Feature:
     its middleware wraps that of the features listed before it."""
     needs_engine: bool = True
     """If so, `vllm launch render` leaves its routes out."""
+    is_private: bool = False
+    """If so, `fork/exposure.py` keeps other machines and web pages from its routes."""
     inference_paths: Mapping[str, HTTPStatus] = field(default_factory=dict)
     """Its routes that run the model, with the status that asks a caller to wait."""
     key_header: str | None = None
@@ -47,6 +49,7 @@ FEATURES = (
         is_on=lambda args: "poc_config" in args and args.poc_config is not None,
         settings="vllm.config.poc",
         routes="vllm.poc.service.routes",
+        is_private=True,
         needs_one_server="PoC keeps one round and one queue",
         command="vllm.poc.cli",
         command_help="Mine, validate, check and tune Proof of Compute.",
@@ -61,6 +64,7 @@ FEATURES = (
         is_on=lambda args: args.enable_perturb,
         settings="vllm.config.perturb",
         routes="vllm.perturb.routes",
+        is_private=True,
         needs_one_server="A weight switch must see every request",
         command="vllm.perturb.cli",
         command_help="Export perturbed weights as a checkpoint.",
@@ -70,6 +74,7 @@ FEATURES = (
         is_on=lambda args: args.enable_tinker,
         settings="vllm.config.tinker",
         routes="vllm.tinker.routes",
+        is_private=True,
         inference_paths={
             "/sample": HTTPStatus.SERVICE_UNAVAILABLE,
             # The SDK asks again each second after a 429, but backs off after a 503.
