@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork import commands
+from vllm.perturb import destination
 from vllm.perturb.state import Recipe, Term, Terms, terms_of
 
 if TYPE_CHECKING:
@@ -141,15 +142,18 @@ def main(argv: list[str]) -> int:
                 raise ValueError("--sigma, --negate and --rank go with --seed")
             chosen = None if args.server else _chosen(args)
             output = args.output.resolve()
-            if output.exists() and (not output.is_dir() or any(output.iterdir())):
-                raise ValueError(f"{args.output} exists, and is not an empty folder")
+            destination.check(output)
             if chosen is None:
                 print(_export_served(args, output, rest))
             else:
                 print(_export(args.model, output, chosen, rest))
-        except (ValueError, OSError, GracefulHTTPError) as error:
+        except OSError as error:
+            cause = f"nothing was exported to {args.output}: {error}"
+            raise commands.CommandError(cause) from None
+        except (ValueError, GracefulHTTPError) as error:
             raise commands.CommandError(str(error)) from None
         return 0
 
     args, rest = _parser().parse_known_args(argv)
-    return commands.run(command)
+    with commands.interruptible():
+        return commands.run(command)

@@ -6,17 +6,18 @@ is loaded as a server would load it. So the checkpoint holds the very bits serve
 
 import json
 import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
+from vllm.perturb.destination import new_folder
 from vllm.perturb.fingerprint import fingerprint, sample_digest
 from vllm.perturb.remote import RemoteWeights
 from vllm.perturb.replies import Coverage, results
@@ -67,6 +68,17 @@ def _overlay(shard: Tensors, on_ranks: OnRanks, coverage: Coverage) -> None:
                 piece.in_checkpoint(shard[name]).copy_(values)
 
 
+def _save(shard: Tensors, path: Path) -> None:
+    # safetensors puts a private file in this one's place, whatever the umask.
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        save_file(shard, path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"cannot write the weights: {error}") from None
+    path.chmod(mode)
+
+
 def write_weights(
     folder: Path,
     weights: Iterable[tuple[str, torch.Tensor]],
@@ -78,7 +90,7 @@ def write_weights(
     size = 0
     for shard in _shards(weights, shard_bytes):
         _overlay(shard, on_ranks, coverage)
-        save_file(shard, folder / str(len(parts)), {"format": "pt"})
+        _save(shard, folder / str(len(parts)))
         parts.append(list(shard))
         size += sum(tensor.nbytes for tensor in shard.values())
     files: dict[str, str] = {}
@@ -129,13 +141,9 @@ def _checkpoint(config: VllmConfig) -> Iterator[tuple[str, torch.Tensor]]:
 @contextmanager
 def _new_checkpoint(output: Path, config: VllmConfig, dtype: str) -> Iterator[Path]:
     """A folder with the side files. It becomes `output` whole, or not at all."""
-    output.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".export-") as scratch:
-        folder = Path(scratch, "checkpoint")
-        folder.mkdir()
+    with new_folder(output, last="config.json") as folder:
         _copy_side_files(folder, config, dtype)
         yield folder
-        folder.rename(output)
 
 
 def _write_recipe(folder: Path, recipe: Recipe) -> None:
