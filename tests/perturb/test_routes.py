@@ -135,6 +135,20 @@ def test_no_request_sees_two_sets_of_weights(server):
         client.result()
 
 
+def test_a_switch_waits_for_a_whole_beam_search(server):
+    def search():
+        [choice] = complete(server, 40, use_beam_search=True)
+        return choice["token_ids"]
+
+    expected, before = search(), server.metric("vllm:request_success_total")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(search)
+        wait_until(lambda: server.metric("vllm:request_success_total") > before)
+        put(server, [A])
+        assert running.result() == expected
+    assert search() != expected
+
+
 def test_a_callers_pause_is_kept(server):
     server.ok("/pause?mode=wait")
     server.ok("/perturb", A)
