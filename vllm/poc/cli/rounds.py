@@ -1,13 +1,19 @@
 """Run a round on a server that others may use too."""
 
 import asyncio
+import json
+import os
 import secrets
+import sys
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from http import HTTPStatus
 from typing import Any
 
+from yarl import URL
+
+from vllm.fork.wills import if_killed
 from vllm.poc.cli.client import POW, Client, Refused
 from vllm.poc.cli.recording import Answers
 from vllm.poc.cli.report import CommandError
@@ -15,6 +21,7 @@ from vllm.poc.cli.report import CommandError
 POLL_SECONDS = 0.2
 SILENCE_SECONDS = 30
 LAST_CALLBACK_SECONDS = 15
+ORPHAN_VARIABLE = "ORPHANED_POC_ROUND"
 _STOP_ATTEMPTS = 3
 _UNREACHABLE = (
     "the server cannot reach this command, or calls back too rarely; see --listen, "
@@ -25,16 +32,28 @@ _UNREACHABLE = (
 class Round:
     """Whoever calls `start` must call `finish`, even if `start` fails."""
 
-    def __init__(self, client: Client, body: dict[str, Any], received: Answers) -> None:
+    def __init__(
+        self,
+        client: Client,
+        body: dict[str, Any],
+        received: Answers,
+        tag: int | None = None,
+    ) -> None:
         self._client = client
         self._received = received
         # /stop would end another client's round too, so this one needs a tag. A random
         # block height serves: it changes no artifact, and /status echoes it.
-        self._tag = secrets.randbits(31)
+        self._tag = secrets.randbits(31) if tag is None else tag
         self._body = body | {"block_height": self._tag}
         self._may_be_running = False
         self.num_mined = 0
         self.nonces_per_second = 0.0
+
+    def tied(self, url: URL, api_key: str | None) -> AbstractContextManager[None]:
+        """Inside this block, the round is stopped even if this process is killed."""
+        # A variable keeps the key out of `ps`.
+        env = os.environ | {ORPHAN_VARIABLE: json.dumps([str(url), api_key, self._tag])}
+        return if_killed([sys.executable, "-P", "-m", "vllm.poc.cli.orphans"], env)
 
     async def start(self) -> None:
         if await self._client.metric("vllm:poc_queued_nonces"):
@@ -100,6 +119,11 @@ class Round:
                         f"it: {error}"
                     ) from None
                 await asyncio.sleep(POLL_SECONDS)
+
+    async def stop_if_ours(self) -> None:
+        """For a round that another process started with this tag."""
+        self._may_be_running = True
+        await self._stop()
 
     async def finish(self) -> None:
         """Stop the round, and wait for the callback that follows its end."""
