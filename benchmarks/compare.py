@@ -13,6 +13,7 @@ from benchmarks.timing import interleave, ratios, report
 from vllm.poc import artifacts
 
 HEADER = {"block_hash": "block", "public_key": "key", "seq_len": 1024, "k_dim": 12}
+HEADER |= {"dtype": "float32"}
 PER_CALLBACK = 100
 
 

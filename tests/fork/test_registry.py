@@ -13,7 +13,8 @@ from vllm.entrypoints.launchers.app import build_app
 from vllm.fork import paths, registry
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-PACKAGES = {path.parent.name for path in ROOT.glob("vllm/*/__init__.py")} - {"fork"}
+SHARED = {"fork", "gonka"}
+PACKAGES = {path.parent.name for path in ROOT.glob("vllm/*/__init__.py")} - SHARED
 ALL_ON = ["--enable-poc", "--enable-perturb", "--enable-tinker"]
 
 # Upstream's routes that take a POST and the key, and do not run the model.
@@ -57,7 +58,7 @@ def app(build):
     )
 
 
-@pytest.mark.parametrize("package", [*sorted(PACKAGES), "fork"])
+@pytest.mark.parametrize("package", sorted(PACKAGES | SHARED))
 def test_no_feature_imports_another(package):
     imported = set()
     for path in (ROOT / "vllm" / package).rglob("*.py"):

@@ -5,6 +5,13 @@ The network's governance can change these figures.
 
 from dataclasses import dataclass
 
+SAMPLE_SIZE = 200
+"""The nonces that a validator checks of each prover."""
+P_MISMATCH = 0.1
+FRAUD_THRESHOLD = 0.01
+LOWEST_PREFILL_THRESHOLD = 0.2
+"""The strictest that the network has used, for a model that it has retired."""
+
 
 @dataclass(frozen=True)
 class Model:

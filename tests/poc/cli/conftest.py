@@ -125,3 +125,18 @@ def faulty():
     for proxy in running:
         proxy.shutdown()
         proxy.server_close()
+
+
+@pytest.fixture
+def launched(node, faulty):  # noqa: F811
+    """The pretend node, saying how it was started as a real server does."""
+
+    def start(device="cpu", profile=False, **settings):
+        def tell(path, body, reply):
+            if path == "/v1/poc/launch":
+                reply.update(device=device, profile=profile, settings=settings)
+                return 200
+
+        return faulty(node, tell)
+
+    return start

@@ -32,7 +32,8 @@ def test_the_known_results_from_gpus(poc, a, b, threshold, mean, share, code):
 
 def test_common_nonces_are_matched_in_any_order(poc, save):
     claimed = encoded(moved(VECTORS, np.arange(100) / 100))
-    files = save("a", VECTORS[:60]), save("b", claimed[:9:-1])
+    a, b = VECTORS[:60], claimed[:9:-1]
+    files = save("a", a, dtype="float32"), save("b", b, dtype="float32")
     run = poc("compare", *files, "--dist_threshold=0.565", "--json")
     found = run.json
     assert (found["n_a"], found["n_b"], found["n_total"]) == (60, 90, 50)
@@ -97,7 +98,8 @@ def test_unrelated_vectors_are_fraud_only_if_the_challenge_is_known(poc, save):
 def test_a_file_does_not_choose_its_own_threshold(poc, save):
     files = save("a", VECTORS), save("b", moved(VECTORS, 0.5), dist_threshold=2)
     run = poc("compare", *files)
-    assert (run.code, "suggests --dist-threshold 2" in run.err) == (2, True)
+    assert (run.code, "suggests --dist-threshold 2" in run.err) == (1, True)
+    assert poc("compare", *files, "--network=deepseek").code == 2
 
 
 def test_text_from_a_file_cannot_steer_the_terminal(poc, save, tmp_path):

@@ -36,6 +36,8 @@ def test_what_is_mined_validates_and_a_copy_does_not(poc, served, scheme):
     assert poc("compare", "a", "b").code == 0
     run = poc("validate", "a", "--json", on=served)
     assert (run.code, run.json["n_total"], run.json["n_mismatch"]) == (0, 10, 0)
+    assert (load("a")["dtype"], run.json["dist_threshold"]) == ("float32", 0.02)
+    assert run.json["test"] == "that for float32, which both sides use"
     Path("copy").write_text(json.dumps(load("a") | {"public_key": "thief"}))
     run = poc("validate", "copy", "--json", on=served)
     assert (run.code, run.json["n_mismatch"]) == (2, 10)
@@ -66,7 +68,10 @@ def test_the_stronger_rng_travels_in_the_file(poc, served):
     poc("mine", "-o", "a", "--count=4", *PREFILL, "--stronger-rng", on=served)
     assert poc("validate", "a", on=served).code == 0
     Path("b").write_text(json.dumps(load("a") | {"poc_stronger_rng": None}))
-    assert poc("validate", "b", on=served).code == 2
+    run = poc("validate", "b", on=served)
+    assert (run.code, "Give --stronger-rng" in run.err) == (1, True)
+    assert poc("validate", "b", "--stronger-rng", on=served).code == 0
+    assert poc("validate", "b", "--no-stronger-rng", on=served).code == 2
 
 
 def test_the_key_and_the_model_have_defaults(poc, served, save, monkeypatch):

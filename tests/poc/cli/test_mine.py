@@ -3,18 +3,22 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import requests
 
 from tests.support.client import POW
 from tests.support.data import gpu_recording
+from tests.support.processes import files_limited_to
 from tests.support.receiver import wait_until
 from tests.support.server import free_port
 from vllm.poc.cli import rounds
@@ -253,3 +257,68 @@ def test_a_busy_port_and_a_missing_server_are_named(poc, node, deaf_url):
     run.assert_error("cannot listen", "in use")
     poc(*MINE, "--url", deaf_url).assert_error(f"no answer from {deaf_url}")
     poc(*MINE, "--url", f"{node.url}/elsewhere").assert_error("--enable-poc")
+
+
+@pytest.mark.parametrize(
+    "launch", [{"profile": True}, {"poc_priority": "poc"}], ids=str
+)
+def test_a_round_that_would_abort_chat_must_be_asked_for(poc, launched, launch):
+    server = launched(**launch)
+    run = poc(*MINE, "--count=5", on=server)
+    assert (run.code, "--round" in run.err) == (0, True)
+    assert f"{POW}/init/generate" not in server.paths
+    assert poc(*MINE, "--count=5", "--round", on=server).code == 0
+    assert f"{POW}/init/generate" in server.paths
+
+
+def test_a_full_disk_is_named_before_any_work(poc, node, monkeypatch):
+    with files_limited_to(0):
+        run = poc(*MINE, on=node)
+    run.assert_error("cannot write out.json")
+    monkeypatch.setattr(
+        shutil, "disk_usage", lambda _: SimpleNamespace(total=9, free=9)
+    )
+    poc(*MINE, "--count=1000", on=node).assert_error("128,000 bytes", "9 free")
+    assert (num_computed(node), os.listdir()) == (0, [])
+
+
+def test_a_destination_that_vanishes_loses_no_work(poc, node, faulty):
+    def remove(path, body, reply):
+        if path.endswith("/stop"):
+            shutil.rmtree("folder")
+
+    os.mkdir("folder")
+    run = poc(*MINE, "--count=30", "-o", "folder/out.json", on=faulty(node, remove))
+    [rescued] = os.listdir()
+    run.assert_error("cannot write folder/out.json", "30 artifacts are in", rescued)
+    assert poc("validate", rescued, "--json", on=node).json["n_total"] == 30
+
+
+def test_a_disk_that_fills_loses_no_work(poc, node):
+    Path("out.json").write_text("old")
+    with files_limited_to(1500):
+        run = poc(*MINE, "--count=30", "--no-round", on=node)
+    assert (run.code, "30 artifacts are on stdout" in run.err) == (1, True)
+    assert run.json["artifacts"] == node.generate(range(30))
+    assert Path("out.json").read_text() == "old"
+    [journal] = set(os.listdir()) - {"out.json"}
+    assert poc("validate", journal, "--json", on=node).json["n_total"] == 8
+
+
+def test_a_command_that_is_killed_leaves_its_work_and_no_round(poc, node):
+    def journals():
+        return [p for p in Path().glob("out.*.jsonl") if p.read_text().endswith("\n")]
+
+    script = "import sys; from vllm.poc.cli import main; main(sys.argv[1:])"
+    command = [sys.executable, "-c", script, *MINE, "--url", node.url]
+    with subprocess.Popen(command) as process:
+        try:
+            wait_until(lambda: journals() or process.poll() is not None, 300)
+            node.engine.held, mined = True, node.status()["status"]
+        finally:
+            process.kill()
+    assert mined == "GENERATING"
+    wait_until(lambda: node.status()["status"] == "IDLE", 300)
+    node.engine.held = False
+    run = poc("validate", *journals(), "--json", on=node)
+    assert (run.code, run.json["n_mismatch"]) == (0, 0)

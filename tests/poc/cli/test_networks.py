@@ -4,10 +4,13 @@ from pathlib import Path
 import pytest
 
 from tests.poc.cli.conftest import moved, unit_vectors
-from tests.support.data import gpu_recording
+from tests.support.data import gpu_recording, gpu_recording_path
+from vllm.poc import artifacts
 
 TEST = ("dist_threshold", "p_mismatch", "fraud_threshold")
 CHAINS = [{"nonce": nonce, "k_points": "0123"} for nonce in range(4)]
+CODES = {False: 0, None: 1, True: 2}
+MINE = ["mine", "-o", "a", "--model=model", "--count=2", "--seq-len=8"]
 
 
 def applied(run):
@@ -17,25 +20,25 @@ def applied(run):
 @pytest.mark.parametrize(
     ("network", "model", "prefill", "decode"),
     [
-        ("minimax", "MiniMaxAI/MiniMax-M2.7", 0.75, 0.05),
-        ("deepseek", "/hub/models--deepseek-ai--DeepSeek-V4-Flash-0731/x", 0.41, 0.05),
-        ("glm", "zai-org/glm-5.3-flash", 0.44, 0.025),
+        ("minimax", "MiniMaxAI/MiniMax-M2.7", 0.75, 0.0395),
+        ("deepseek", "/hub/models--deepseek-ai--DeepSeek-V4-Flash-0731/x", 0.41, 0.027),
+        ("glm", "zai-org/glm-5.3-flash", 0.44, 0.017),
     ],
 )
-def test_each_model_has_its_test_and_a_note(poc, save, network, model, prefill, decode):
+def test_each_model_has_its_test(poc, save, network, model, prefill, decode):
     for content, threshold in (unit_vectors(4), prefill), (CHAINS, decode):
-        compare = ["compare", *[save("a", content, model=model)] * 2, "--json"]
-        run = poc(*compare, "--network", network)
-        assert (applied(run), run.err) == ((threshold, 0.1, 0.05), "")
-        run = poc(*compare)
-        assert applied(run) == (0.02, 0.001, 0.01)
-        assert run.err.count(f"--network {network}") == 1
+        for name, flags in (model, []), (None, ["--network", network]):
+            run = poc(
+                "compare", *[save("a", content, model=name)] * 2, "--json", *flags
+            )
+            assert (applied(run), run.err) == ((threshold, 0.1, 0.01), "")
+            assert run.json["test"].lower().startswith(f"the network's for {network}")
 
 
 def test_a_flag_wins_and_another_models_test_is_noted(poc, save):
     a = save("a", unit_vectors(4), model="zai-org/GLM-5.3-Flash")
     run = poc("compare", a, a, "--json", "--network=minimax", "--p-mismatch=0.2")
-    assert (applied(run), "--network glm" in run.err) == ((0.75, 0.2, 0.05), True)
+    assert (applied(run), "--network glm" in run.err) == ((0.75, 0.2, 0.01), True)
 
 
 def test_real_recordings_get_the_networks_verdict(poc):
@@ -45,18 +48,108 @@ def test_real_recordings_get_the_networks_verdict(poc):
     assert (run.code, run.json["n_mismatch"]) == (2, 444)
 
 
-def test_a_servers_model_is_noted_and_mine_records_the_threshold(poc, node, faulty):
-    def rename(path, body, reply):
+@pytest.mark.parametrize(
+    ("a", "b", "flags", "verdict"),
+    [
+        ("qwen235b-fp8-4xh100", "qwen235b-fp8-2xb200", [], None),
+        ("qwen235b-fp8-4xh100", "qwen235b-fp8-2xb200", ["--dist-threshold=0.2"], None),
+        ("qwen235b-fp8-4xh100", "qwen235b-fp8-4xh100", [], False),
+        ("minimax-fp8-2xh200", "minimax-awq4-2xh200", [], True),
+        ("minimax-fp8-2xh200", "minimax-awq4-2xh200", ["--model=MiniMax-M2.7"], True),
+    ],
+    ids=str,
+)
+def test_gpus_of_unknown_dtype_get_a_verdict_only_if_every_test_agrees(
+    poc, a, b, flags, verdict
+):
+    files = [gpu_recording_path(f"{name}.json") for name in (a, b)]
+    run = poc("compare", *files, *flags, "--json")
+    assert (run.code, run.json["fraud_detected"]) == (CODES[verdict], verdict)
+    assert ("--network" in run.err) == (verdict is None)
+
+
+def test_two_honest_gpus_pass_once_the_validators_dtype_is_known(poc):
+    ours = gpu_recording("qwen235b-fp8-4xh100.json") | {"dtype": "quantised"}
+    Path("ours").write_text(json.dumps(ours))
+    run = poc(
+        "compare", "ours", gpu_recording_path("qwen235b-fp8-2xb200.json"), "--json"
+    )
+    assert (run.code, applied(run), run.json["n_mismatch"]) == (0, (0.2, 0.1, 0.01), 26)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdicts"),
+    [
+        ("float32", "float32", [False, True, True, True]),
+        ("float32", "bfloat16", [False, None, None, True]),
+        ("float32", None, [False, None, None, True]),
+        (None, "quantised", [False, None, None, True]),
+        ("bfloat16", "float32", [False, False, None, True]),
+    ],
+    ids=str,
+)
+def test_a_provers_word_never_earns_a_pass(
+    poc, node, launched, save, ours, theirs, verdicts
+):
+    found = [artifact["vector_b64"] for artifact in node.generate(range(8))]
+    vectors, server = (
+        artifacts.decode(found, 12),
+        launched(dtype=ours) if ours else node,
+    )
+    a = save("a", vectors, dtype=ours)
+    for distance, verdict in zip([0.001, 0.1, 0.5, 1], verdicts, strict=True):
+        b = save("b", moved(vectors, distance), dtype=theirs, model="model")
+        for run in (
+            poc("compare", a, b, "--json"),
+            poc("validate", b, "--json", on=server),
+        ):
+            assert (run.code, run.json["fraud_detected"]) == (CODES[verdict], verdict)
+            assert ("--dist-threshold" in run.err) == (verdict is None)
+            assert run.json["n_total"] == 8
+
+
+def test_a_prover_cannot_name_a_lenient_model(poc, save):
+    vectors = unit_vectors(50)
+    claimed = save("b", moved(vectors, 0.5), model="MiniMaxAI/MiniMax-M2.7")
+    run = poc("compare", save("a", vectors), claimed)
+    assert (run.code, "suggests --network minimax" in run.err) == (1, True)
+
+
+def test_too_few_nonces_for_fraud_are_no_pass(poc, save):
+    files = save("a", unit_vectors(1)), save("b", -unit_vectors(1))
+    run = poc("compare", *files, "--network=glm")
+    assert (run.code, "check more" in run.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "dtype", "threshold"),
+    [
+        ("cpu", {"dtype": "auto"}, "float32", 0.02),
+        ("cuda", {"dtype": "auto"}, "16-bit", 0.2),
+        ("cpu", {"dtype": "half"}, "float16", 0.2),
+        ("cuda", {"dtype": "float32", "quantization": "fp8"}, "quantised", 0.2),
+        ("cuda", {"dtype": "auto", "kv_cache_dtype": "fp8"}, "quantised", 0.2),
+    ],
+    ids=str,
+)
+def test_mine_records_the_dtype(poc, launched, device, settings, dtype, threshold):
+    poc(*MINE, "--no-round", on=launched(device, **settings))
+    file = json.loads(Path("a").read_text())
+    assert (file["dtype"], file["dist_threshold"]) == (dtype, threshold)
+
+
+def test_the_checkpoint_behind_a_served_name_gives_the_test(poc, node, faulty):
+    def name_checkpoint(path, body, reply):
         if path == "/v1/models":
-            reply["data"] = [{"id": "MiniMaxAI/MiniMax-M2.7"}]
+            reply["data"] = [{"id": "model", "root": "MiniMaxAI/MiniMax-M2.7"}]
             return 200
 
-    mine = ["mine", "-o", "a", "--count=2", "--seq-len=8"]
-    assert "--network minimax" in poc(*mine, on=faulty(node, rename)).err
-    poc(*mine, "--model=model", "--network=glm", on=node)
-    assert json.loads(Path("a").read_text())["dist_threshold"] == 0.44
+    server = faulty(node, name_checkpoint)
+    poc(*MINE, "--no-round", on=server)
+    assert json.loads(Path("a").read_text())["dist_threshold"] == 0.75
+    assert applied(poc("validate", "a", "--json", on=server)) == (0.75, 0.1, 0.01)
     run = poc("validate", "a", "--network=deepseek", "--json", on=node)
-    assert (applied(run), run.err) == ((0.41, 0.1, 0.05), "")
+    assert (applied(run), run.err) == ((0.41, 0.1, 0.01), "")
 
 
 def test_calibrate_keeps_the_networks_rates(poc, save):
@@ -64,5 +157,5 @@ def test_calibrate_keeps_the_networks_rates(poc, save):
     a = save("a", vectors)
     flags = ["--honest", a, save("b", moved(vectors, 0.1)), "--json"]
     flags += ["--cheating", a, save("c", moved(vectors, 0.9))]
-    assert applied(poc("calibrate", *flags, "--network=glm"))[1:] == (0.1, 0.05)
+    assert applied(poc("calibrate", *flags, "--network=glm"))[1:] == (0.1, 0.01)
     assert applied(poc("calibrate", *flags))[2] == 0.01

@@ -1,4 +1,5 @@
 import asyncio
+import json
 import os
 import signal
 from contextlib import asynccontextmanager
@@ -24,6 +25,7 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 TUNE = ["tune", "model", "--seq-len=24", "--json"]
+STATE = Path("vllm-poc-tune/state.json")
 
 
 def test_layouts_begin_with_the_size_that_is_known_to_fit():
@@ -130,6 +132,29 @@ def test_a_run_that_is_stopped_reports_and_resumes(poc, machine):
     poc(*command, "--retry")
     assert {"--broken" in setting.flags for setting in machine.started} == {True}
     poc(*command, "--seq-len=25").assert_error("seq_len 24, not 25", "--state")
+
+
+def test_a_run_does_not_resume_under_other_variables(poc, machine, monkeypatch):
+    command = [*TUNE, *tries("--a 2")]
+    monkeypatch.setenv("POC_STEP_TOKENS", "secret")
+    first = poc(*command)
+    assert "secret" not in STATE.read_text()
+    monkeypatch.setenv("VLLM_LOGGING_LEVEL", "DEBUG")
+    assert poc(*command).json == first.json
+    monkeypatch.delenv("POC_STEP_TOKENS")
+    poc(*command).assert_error("another POC_STEP_TOKENS", "--state")
+
+
+def test_a_stored_run_resumes_with_the_test_that_it_began_with(poc, machine):
+    command = [*TUNE, *tries("--a 2"), "--network=glm"]
+    poc(*command, "--fraud-threshold=0.05")
+    stored = json.loads(STATE.read_text())
+    del stored["variables"]  # As the release before this one wrote it.
+    STATE.write_text(json.dumps(stored))
+    machine.started.clear()
+    run = poc(*command)
+    assert (run.code, run.json["fraud_threshold"], machine.started) == (0, 0.05, [])
+    poc(*command, "--network=minimax").assert_error("dist_threshold 0.44, not 0.75")
 
 
 def test_nothing_is_recommended_if_nothing_passes(poc, machine, save):

@@ -1,4 +1,6 @@
 import json
+import random
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +17,24 @@ def honest(node):
     return node.generate(range(100))
 
 
+@pytest.fixture(autouse=True)
+def seeded_entropy(monkeypatch):
+    monkeypatch.setattr("secrets.randbits", random.Random(1).getrandbits)
+
+
 def forged(found, nonces):
     vectors = artifacts.decode([artifact["vector_b64"] for artifact in found], 12)
     return encoded(vectors + np.isin(range(len(found)), nonces)[:, None] / 12**0.5)
 
 
-def test_jobs_add_up_to_the_verdict_that_the_server_gives(poc, node, honest, save):
+def test_jobs_add_up_to_the_verdict_that_the_server_gives(
+    poc, node, launched, honest, save
+):
     claimed = forged(honest, [3, 40, 99])
     claimed[7]["vector_b64"] = "not base64"
     node.engine.non_finite.add(seeds.pick_seed("block", "key", 50, 12))
-    path = save("file", claimed, model="model")
-    run = poc("validate", path, "--json", on=node)
+    path = save("file", claimed, model="model", dtype="float32")
+    run = poc("validate", path, "--json", on=launched(dtype="float32"))
     expected = node.validate(claimed)
     del expected["status"], expected["request_id"]
     assert expected.items() <= run.json.items()
@@ -67,18 +76,28 @@ def test_trajectories_need_no_k_dim_of_ours(poc, serve):
     poc("mine", *flags, on=pinned).assert_error("k_dim 8, not 12")
 
 
-def test_a_sample_depends_on_its_seed_alone(poc, node, honest, save):
+def test_a_sample_is_fresh_and_its_printed_seed_repeats_it(poc, node, honest, save):
     claimed = forged(honest, range(100))
 
     def sample(found, *flags):
         path = save("file", found, model="model")
-        return poc("validate", path, *flags, "--json", on=node).json["mismatch_nonces"]
+        report = poc("validate", path, *flags, "--json", on=node).json
+        return report["seed"], report["mismatch_nonces"]
 
-    first = sample(claimed, "--sample=20")
+    seed, first = sample(claimed, "--sample=20")
     assert len(first) == 20
-    assert sample(claimed[::-1], "--sample=20") == first
-    assert sample(claimed, "--sample=20", "--seed=1") != first
-    assert len(sample(claimed, "--sample=1000")) == 100
+    assert sample(claimed[::-1], "--sample=20", f"--seed={seed}") == (seed, first)
+    assert sample(claimed, "--sample=20")[1] != first
+    assert sample(claimed, "--sample=1000") == (None, [*range(100)])
+
+
+def test_a_file_that_is_honest_on_one_sample_passes_no_other(poc, node, honest, save):
+    known = random.Random(0).sample(range(100), 20)
+    path = save("file", forged(honest, [*{*range(100)} - {*known}]), model="model")
+    assert poc("validate", path, "--sample=20", "--seed=0", on=node).code == 0
+    run = poc("validate", path, "--sample=20", on=node)
+    assert run.code == 2
+    assert re.search(r"sampled with seed \d+", run.out)
 
 
 def test_flags_supply_what_a_saved_reply_lacks(poc, node, honest, save):

@@ -12,7 +12,6 @@ from pathlib import Path
 from vllm.poc.cli import networks, values
 from vllm.poc.cli.recording import DEFAULT_K_DIM
 from vllm.poc.cli.report import CommandError
-from vllm.poc.validation import StatTest
 
 _NETWORK_SEQ_LEN = 1024
 _NETWORK_DECODE_LEN = 256
@@ -50,13 +49,9 @@ def _challenge(parser: ArgumentParser, from_file: bool, model: bool = True) -> N
     lengths = f"{_NETWORK_SEQ_LEN}, or {_NETWORK_DECODE_LEN} with --decode"
     add("--seq-len", type=values.count, metavar="L", help=default(lengths))
     add("--k-dim", type=values.count, metavar="K", help=default(DEFAULT_K_DIM))
-    add(
-        "--stronger-rng",
-        dest="poc_stronger_rng",
-        action="store_const",
-        const=True,
-        help="the request's poc_stronger_rng",
-    )
+    for name, value in ("--stronger-rng", True), ("--no-stronger-rng", False):
+        text = f"the request's poc_stronger_rng is {str(value).lower()}"
+        add(name, dest="poc_stronger_rng", action="store_const", const=value, help=text)
     if not from_file:
         add("--decode", action="store_true", help="use the decode scheme")
     steps = "" if from_file else f"; default: {_NETWORK_DECODE_LEN}"
@@ -64,13 +59,15 @@ def _challenge(parser: ArgumentParser, from_file: bool, model: bool = True) -> N
 
 
 def _stat_test(parser: ArgumentParser) -> None:
-    add = parser.add_argument_group("binomial test").add_argument
+    about = (
+        "By default it follows from the model and its dtype, and the report names it."
+    )
+    add = parser.add_argument_group("binomial test", about).add_argument
     for name, kind, metavar, text in [
         ("dist_threshold", values.distance, "T", "a nonce beyond this mismatches"),
         ("p_mismatch", values.probability, "P", "how often honest nonces may"),
         ("fraud_threshold", values.probability, "F", "a p-value below this is fraud"),
     ]:
-        text += f"; default: {getattr(StatTest, name)}"
         add("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
 
 
@@ -85,7 +82,7 @@ def _mine(parser: ArgumentParser) -> None:
     add("--batch-size", type=values.index, metavar="N", help="nonces in flight")
     noted = "only noted in the file; default: %(default)s"
     add("--block-height", type=values.index, default=0, metavar="H", help=noted)
-    noted = f"only noted in the file; default: {StatTest.dist_threshold}"
+    noted = "only noted in the file; default: by the model and its dtype"
     add("--dist-threshold", type=values.distance, metavar="T", help=noted)
     add = parser.add_argument_group("callbacks").add_argument
     add(
@@ -99,6 +96,12 @@ def _mine(parser: ArgumentParser) -> None:
         type=values.http_url,
         metavar="URL",
         help="that address as the server reaches it, if it differs",
+    )
+    add = parser.add_mutually_exclusive_group().add_argument
+    add(
+        "--round",
+        action="store_true",
+        help="start a round even on a server whose rounds abort and refuse chat",
     )
     add(
         "--no-round",
@@ -115,7 +118,7 @@ def _validate(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE")
     add("--sample", type=values.count, metavar="N", help="check N nonces, not all")
-    add("--seed", type=int, default=0, help="picks the sample; default: %(default)s")
+    add("--seed", type=int, help="repeats a sample; default: a fresh one")
     _server(parser)
     _stat_test(parser)
     _challenge(parser, from_file=True)

@@ -72,6 +72,14 @@ class Setting:
         return shlex.join([*assignments, *flags.words(stated)])
 
     @property
+    def values(self) -> dict[str, str]:
+        """By the names that a server has for its settings."""
+        return {
+            name.lstrip("-").replace("-", "_"): " ".join(words)
+            for name, words in self.flags.items()
+        }
+
+    @property
     def has_layout(self) -> bool:
         return any(name in self.flags for name in _PARALLELISM)
 

@@ -217,6 +217,13 @@ class Client:
             raise CommandError(f"{self.name} lists no model; name it with --model")
         return replace(challenge, model=models["data"][0]["id"])
 
+    async def names_of(self, model: str | None) -> list[str | None]:
+        """A served name, and the checkpoint behind it if the server tells that."""
+        with suppress(CommandError):
+            served = (await self.call("/v1/models", needs="data"))["data"]
+            return [*(m.get("root") for m in served if m["id"] == model), model]
+        return [model]
+
     async def _job(self, body: dict[str, Any], needs: str) -> Reply:
         # A job with `wait` is cancelled when its connection closes, so none outlives
         # the command.

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm.poc.cli import plots, verdicts
+from vllm.poc.cli.choice import Choice, choose
 from vllm.poc.cli.pairs import Pair
 from vllm.poc.cli.recording import Challenge
 from vllm.poc.cli.report import CommandError, Exit, Report, tell
@@ -20,9 +21,12 @@ NO_MARGINS = (
 )
 
 
-def _vectors(args: Namespace, pair: Pair, test: StatTest) -> Report:
+def _vectors(args: Namespace, pair: Pair, choice: Choice) -> tuple[StatTest, Report]:
     figures = verdicts.summary(pair.distances)
-    verdict = vars(judge(pair.nonces, *pair.vectors, test))
+    strict = lenient = vars(judge(pair.nonces, *pair.vectors, choice.strict))
+    if strict["fraud_detected"] and not choice.is_known:
+        lenient = vars(judge(pair.nonces, *pair.vectors, choice.lenient))
+    test, verdict = verdicts.settle(choice, strict, lenient, pair.claimed)
     if args.plot:
         series = plots.Series(f"{args.b.name} against {args.a.name}", pair.distances)
         plots.histogram(args.plot, [series], test.dist_threshold, plots.DISTANCE)
@@ -31,7 +35,7 @@ def _vectors(args: Namespace, pair: Pair, test: StatTest) -> Report:
         rows.append(("malformed", f"{n_malformed:,} vectors of {args.b}"))
     rows += verdicts.verdict_rows(verdict, test, verdict["mismatch_nonces"])
     fields = {"distances": figures, "n_malformed": n_malformed, **verdict}
-    return Report(fields, rows, verdicts.exit_of(verdict))
+    return test, Report(fields, rows, verdicts.exit_of(verdict))
 
 
 def _first_difference(a: str, b: str) -> int:
@@ -55,7 +59,8 @@ def _chains(args: Namespace, pair: Pair, test: StatTest) -> Report:
     ]
     n_total = len(pair.nonces)
     lowest_p_value = verdicts.p_value(len(steps), n_total, test)
-    passes = lowest_p_value >= test.fraud_threshold
+    could_fail = verdicts.fraud_cutoff(n_total, test) <= n_total
+    passes = lowest_p_value >= test.fraud_threshold and (could_fail or not steps)
     fields: dict[str, Any] = {
         "n_total": n_total,
         "n_diverged": len(steps),
@@ -81,9 +86,13 @@ def run(args: Namespace) -> Report:
     if args.plot:
         plots.check(args.plot)
     pair = Pair.read([args.a, args.b], Challenge.of(args), any_model=False)
-    test = verdicts.stat_test(args, [pair.reference, pair.claimed])
-    body = (_chains if pair.challenge.decode else _vectors)(args, pair, test)
-    n_a, n_b = len(pair.reference.answers), len(pair.claimed.answers)
+    a, b, decode = pair.reference, pair.claimed, pair.challenge.decode
+    choice = choose(args, decode, [a.challenge.model], a.dtype, b.dtype)
+    if decode:
+        test, body = choice.strict, _chains(args, pair, choice.strict)
+    else:
+        test, body = _vectors(args, pair, choice)
+    n_a, n_b = len(a.answers), len(b.answers)
     fields = {
         "a": str(args.a),
         "b": str(args.b),
@@ -91,9 +100,11 @@ def run(args: Namespace) -> Report:
         "n_a": n_a,
         "n_b": n_b,
         **vars(test),
+        "test": choice.describe(test),
     }
     rows = [
         ("challenge", str(pair.challenge)),
         ("nonces", f"{n_a:,} in A, {n_b:,} in B, {len(pair.nonces):,} in both"),
+        ("test", choice.describe(test)),
     ]
     return Report(fields | body.fields, rows + body.rows, body.exit)

@@ -14,8 +14,10 @@ from typing import Any
 from yarl import URL
 
 from vllm.poc import artifacts
-from vllm.poc.cli import verdicts, writing
+from vllm.poc.cli import dtypes, writing
+from vllm.poc.cli.choice import choose
 from vllm.poc.cli.client import Client, connect, work
+from vllm.poc.cli.keeping import Keeper
 from vllm.poc.cli.receiver import receiving
 from vllm.poc.cli.recording import DEFAULT_K_DIM, Answers, Challenge
 from vllm.poc.cli.report import CommandError, Report, progress, tell
@@ -23,6 +25,7 @@ from vllm.poc.cli.rounds import Round
 from vllm.poc.cli.signals import on_signals
 
 _LOOPBACK = URL("http://127.0.0.1")
+_ARTIFACT_BYTES = 32  # Its JSON, without its answer.
 
 
 def _address(url: URL) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
@@ -47,20 +50,34 @@ def _check_callbacks(args: Namespace) -> None:
 
 
 class Miner:
-    def __init__(self, args: Namespace, client: Client, challenge: Challenge) -> None:
+    def __init__(
+        self,
+        args: Namespace,
+        client: Client,
+        challenge: Challenge,
+        header: dict[str, Any],
+    ) -> None:
         self._args = args
         self._client = client
         self._challenge = challenge
+        self._header = header
+        self._keeper = Keeper(args.output, challenge.decode)
         self.interrupted = asyncio.Event()
         self.answers: Answers = {}
         self.nonces_per_minute = 0.0
         self.weights: dict[str, Any] = {}
         """The server's `weight_version`, if its weights are perturbed."""
 
+    def save(self) -> int:
+        """The number of artifacts that the output now holds."""
+        kept = {n: self.answers[n] for n in sorted(self.answers)[: self._args.count]}
+        self._keeper.save(self._header | self.weights, kept)
+        return len(kept)
+
     async def _run(
         self, mine: Callable[[Callable[[int], None]], Coroutine[Any, Any, None]]
     ) -> None:
-        """Show `mine`'s progress, until it ends, time is up or a signal comes."""
+        """Show and keep `mine`'s work, until it ends, time is up or a signal comes."""
         count, duration, start = self._args.count, self._args.duration, time.monotonic()
         by_time = duration is not None and count is None
         shape = "{l_bar}{bar}| " if count or duration else "{desc}: "
@@ -71,6 +88,7 @@ class Miner:
         ) as bar:
 
             def show(num_mined: int) -> None:
+                self._keeper.note(self._header | self.weights, self.answers)
                 done = time.monotonic() - start if by_time else num_mined
                 bar.n = min(done, bar.total or done)
                 rate = f"{self.nonces_per_minute:,.0f} a minute"
@@ -107,16 +125,17 @@ class Miner:
 
                 await round_.watch(args.count, on_progress)
 
-            try:
-                await round_.start()
-                await self._run(mine)
-            except BaseException:
+            with round_.tied(args.url, args.api_key):
                 try:
-                    await round_.finish()
-                except CommandError as second:  # This must not hide the first error.
-                    tell("error", str(second))
-                raise
-            await round_.finish()
+                    await round_.start()
+                    await self._run(mine)
+                except BaseException:
+                    try:
+                        await round_.finish()
+                    except CommandError as second:  # It must not hide the first.
+                        tell("error", str(second))
+                    raise
+                await round_.finish()
             self.nonces_per_minute = 60 * round_.nonces_per_second
 
     async def with_jobs(self) -> None:
@@ -146,8 +165,12 @@ class Miner:
         await self._run(mine)
 
 
-def _save(args: Namespace, challenge: Challenge, miner: Miner, source: str) -> Report:
-    kept = {n: miner.answers[n] for n in sorted(miner.answers)[: args.count]}
+async def _header(
+    args: Namespace, client: Client, challenge: Challenge, source: str
+) -> dict[str, Any]:
+    models = await client.names_of(challenge.model)
+    dtype = await dtypes.of_server(client)
+    test = choose(args, challenge.decode, models, dtype, dtype).strict
     k_dim = challenge.k_dim or DEFAULT_K_DIM
     header = {
         "model": challenge.model,
@@ -158,7 +181,7 @@ def _save(args: Namespace, challenge: Challenge, miner: Miner, source: str) -> R
         "public_key": challenge.public_key,
         "node_id": args.node_id,
         "node_count": args.node_count,
-        "dist_threshold": args.dist_threshold,
+        "dist_threshold": test.dist_threshold,
         "additional_args": [],
         "source": source,
         "generated_at": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -167,12 +190,15 @@ def _save(args: Namespace, challenge: Challenge, miner: Miner, source: str) -> R
     header |= challenge.stated()
     if challenge.decode:
         header |= {"decode": True, "scheme": "decode"}
-    writing.write(args.output, header | miner.weights, kept, challenge.decode)
+    return header | ({"dtype": dtype} if dtype else {})
+
+
+def _report(args: Namespace, challenge: Challenge, miner: Miner, count: int) -> Report:
     fields = {
         "output": str(args.output),
         **challenge.stated(),
         **miner.weights,
-        "n_artifacts": len(kept),
+        "n_artifacts": count,
         "nonces_per_minute": miner.nonces_per_minute,
         "interrupted": miner.interrupted.is_set(),
     }
@@ -180,37 +206,58 @@ def _save(args: Namespace, challenge: Challenge, miner: Miner, source: str) -> R
         ("challenge", str(challenge)),
         *((key, str(value)) for key, value in miner.weights.items()),
         ("rate", f"{miner.nonces_per_minute:,.0f} nonces a minute"),
-        ("saved", f"{len(kept):,} artifacts to {args.output}"),
+        ("saved", f"{count:,} artifacts to {args.output}"),
     ]
     return Report(fields, rows)
+
+
+async def _against_a_round(args: Namespace, client: Client) -> str | None:
+    if client.is_manager:
+        # A node manager would start the round on every replica, and its status does
+        # not say whose round is running.
+        return "is a node manager"
+    launch = None if args.round else await client.launch()
+    if launch and (
+        launch["profile"] or launch["settings"].get("poc_priority") == "poc"
+    ):
+        return "would abort chat for a round, which --round allows"
+    return None
 
 
 async def _mine(args: Namespace) -> Report:
     async with connect(args.url, args.api_key) as client:
         source = f"vllm poc mine, on vLLM {await client.version()}"
         challenge = await client.with_model(Challenge.of(args))
-        args.dist_threshold = verdicts.stat_test(args, (), challenge).dist_threshold
-        if client.is_manager and not args.no_round:
-            # A node manager would start the round on every replica, and its status does
-            # not say whose round is running.
-            tell("note", f"{client.name} is a node manager, so jobs do the mining")
+        header = await _header(args, client, challenge, source)
+        if not args.no_round and (cause := await _against_a_round(args, client)):
+            tell("note", f"{client.name} {cause}, so jobs do the mining")
             args.no_round = True
-        miner = Miner(args, client, challenge)
+        miner = Miner(args, client, challenge, header)
         # Catch signals until the file is written, so a second Ctrl-C loses nothing.
         with on_signals(miner.interrupted.set):
             try:
                 await (miner.with_jobs() if args.no_round else miner.with_round())
             except BaseException:
-                if miner.answers:
-                    count = _save(args, challenge, miner, source).fields["n_artifacts"]
-                    tell("note", f"saved {count:,} artifacts to {args.output}")
+                try:
+                    if miner.answers:
+                        count = miner.save()
+                        tell("note", f"saved {count:,} artifacts to {args.output}")
+                except CommandError as second:  # It must not hide the first.
+                    tell("error", str(second))
                 raise
             if not miner.answers:
                 raise CommandError("no nonce was finished, so nothing is saved")
-            return _save(args, challenge, miner, source)
+            return _report(args, challenge, miner, miner.save())
+
+
+def _num_bytes(args: Namespace) -> int:
+    """The least room that the file and its journal take."""
+    answer = args.max_tokens + 1 if args.decode else 8 * args.k_dim // 3
+    count = 1 if args.duration else args.count or 1
+    return 2 * count * (_ARTIFACT_BYTES + answer)
 
 
 def run(args: Namespace) -> Report:
     _check_callbacks(args)
-    writing.check_writable(args.output)
+    writing.check_writable(args.output, _num_bytes(args))
     return asyncio.run(_mine(args))

@@ -5,32 +5,29 @@ The network's governance can change these figures, so a flag overrides each of t
 
 from argparse import Namespace
 from collections.abc import Iterable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 
+from vllm.gonka.models import FRAUD_THRESHOLD as FRAUD_THRESHOLD
+from vllm.gonka.models import LOWEST_PREFILL_THRESHOLD
+from vllm.gonka.models import MODELS as MODELS
+from vllm.gonka.models import P_MISMATCH as P_MISMATCH
+from vllm.gonka.models import SAMPLE_SIZE as SAMPLE_SIZE
 from vllm.poc.cli.report import tell
 from vllm.poc.validation import StatTest
 
-SAMPLE_SIZE = 200
-P_MISMATCH = 0.1
-FRAUD_THRESHOLD = 0.05
+
+def test(key: str, decode: bool) -> StatTest:
+    return StatTest(MODELS[key].threshold(decode), P_MISMATCH, FRAUD_THRESHOLD)
 
 
-@dataclass(frozen=True)
-class Model:
-    name: str
-    prefill_threshold: float
-    decode_threshold: float
-
-    def test(self, decode: bool) -> StatTest:
-        threshold = self.decode_threshold if decode else self.prefill_threshold
-        return StatTest(threshold, P_MISMATCH, FRAUD_THRESHOLD)
-
-
-MODELS = {
-    "minimax": Model("MiniMax-M2.7", 0.75, 0.05),
-    "deepseek": Model("DeepSeek-V4-Flash", 0.41, 0.05),
-    "glm": Model("GLM-5.3-Flash", 0.44, 0.025),
-}
+def extremes(decode: bool) -> tuple[StatTest, StatTest]:
+    """The network's strictest test, and its most lenient."""
+    thresholds = [model.threshold(decode) for model in MODELS.values()]
+    lowest = min(thresholds) if decode else LOWEST_PREFILL_THRESHOLD
+    return (
+        StatTest(lowest, P_MISMATCH, FRAUD_THRESHOLD),
+        StatTest(max(thresholds), P_MISMATCH, FRAUD_THRESHOLD),
+    )
 
 
 def recognise(model: str | None) -> str | None:

@@ -21,6 +21,7 @@ from vllm.fork.commands import read_text
 from vllm.poc.cli.recording import (
     Answers,
     Challenge,
+    Dtype,
     Recording,
     answer_of,
     flag,
@@ -45,6 +46,7 @@ _HEADER = TypeAdapter(Challenge)
 _INTEGER = TypeAdapter(int)
 _REMARKS: dict[str, TypeAdapter] = {
     "dist_threshold": TypeAdapter(_Distance),
+    "dtype": TypeAdapter(Dtype),
     "stat_test": TypeAdapter(_SuggestedTest),
     "additional_args": TypeAdapter(
         tuple[str, ...], config=ConfigDict(coerce_numbers_to_str=True)

@@ -3,7 +3,7 @@
 from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field
@@ -15,6 +15,9 @@ DEFAULT_K_DIM = 12
 _DIGITS = "0123456789abcdef"
 _POINTS = {digit: point for point, digit in enumerate(_DIGITS)}
 _BAD_DIGIT, _BAD_POINT = "?", len(_DIGITS)
+
+Dtype = Literal["float32", "bfloat16", "float16", "16-bit", "quantised"]
+"""What a server computes in. "16-bit" is either of the two, as the checkpoint says."""
 
 Answers = dict[int, str]
 """By nonce: a vector in base64, or a decode chain with a hex digit for each point."""
@@ -98,6 +101,7 @@ class Recording:
     """The whole test that the file suggests."""
     additional_args: tuple[str, ...] = ()
     """The flags of the server that made it."""
+    dtype: Dtype | None = None
 
     def vectors(self, nonces: Iterable[int]) -> np.ndarray:
         assert self.challenge.k_dim is not None

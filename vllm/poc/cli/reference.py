@@ -27,12 +27,12 @@ def read(path: Path, args: Namespace) -> Recording:
     return recording
 
 
-def stat_test(args: Namespace, recording: Recording) -> StatTest:
-    """The host trusts this file, so its own test stands in for the defaults."""
-    own = recording.stat_test
-    if own is None and recording.dist_threshold is not None:
-        own = StatTest(recording.dist_threshold)
-    return verdicts.stat_test(args, (), recording.challenge, own)
+def figures(recording: Recording) -> dict[str, float]:
+    """What the file states of its test, which a host that trusts it may use."""
+    if recording.stat_test is not None:
+        return vars(recording.stat_test)
+    threshold = recording.dist_threshold
+    return {} if threshold is None else {"dist_threshold": threshold}
 
 
 @dataclass(frozen=True)

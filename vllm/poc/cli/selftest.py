@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from vllm.poc import artifacts
-from vllm.poc.cli import preflight, reference, verdicts
+from vllm.poc.cli import dtypes, preflight, reference, verdicts
+from vllm.poc.cli.choice import choose
 from vllm.poc.cli.client import (
     CLEAR_GAIN,
     MAX_JOB_NONCES,
@@ -228,11 +229,19 @@ async def _selftest(args: Namespace) -> Report:
         challenge = await client.with_model(
             trusted.challenge if trusted else Challenge.of(args)
         )
-        if trusted is None:
-            test = verdicts.stat_test(args, (), challenge)
-        else:
+        models = await client.names_of(challenge.model)
+        dtype = await dtypes.of_server(client)
+        theirs = trusted.dtype if trusted else dtype
+        figures = reference.figures(trusted) if trusted else None
+        choice = choose(args, challenge.decode, models, dtype, theirs, figures)
+        test = choice.strict
+        if verdicts.fraud_cutoff(args.count, test) > args.count:
+            raise CommandError(
+                f"under this test no forgery of {args.count} nonces is fraud; raise "
+                "--count"
+            )
+        if trusted is not None:
             trusted = replace(trusted, challenge=challenge)
-            test = reference.stat_test(args, trusted)
             before = await preflight.run(client, trusted, test)
         if before.may_go_on:
             subject = SelfTest(client, challenge, test, args.count)
@@ -243,12 +252,13 @@ async def _selftest(args: Namespace) -> Report:
     fields = {
         **challenge.stated(),
         **vars(test),
+        "test": choice.describe(test),
         "checks": {name: vars(check) for name, check in checks.items()},
         **before.fields,
         "rates": rates,
         "passed": passed,
     }
-    rows = [("challenge", str(challenge))]
+    rows = [("challenge", str(challenge)), ("test", choice.describe(test))]
     rows += [
         (name.replace("_", " "), f"{'ok' if c.passed else 'FAILED'}: {c.evidence}")
         for name, c in checks.items()

@@ -8,6 +8,8 @@ pass. The list is gone through again until no change gains.
 import asyncio
 import hashlib
 import json
+import os
+import re
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,8 +18,9 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from vllm.fork.commands import read_text
-from vllm.poc.cli import candidates, flags, networks, reference, trial, writing
+from vllm.poc.cli import candidates, dtypes, flags, networks, reference, trial, writing
 from vllm.poc.cli.candidates import Machine, Setting
+from vllm.poc.cli.choice import choose, flagged
 from vllm.poc.cli.client import WORK_SECONDS, Client
 from vllm.poc.cli.recording import Answers, Challenge, Recording
 from vllm.poc.cli.report import CommandError, Exit, Report, tell
@@ -26,6 +29,17 @@ from vllm.version import __version__
 
 MIN_GAIN = 1.02
 """A smaller speed-up may be noise, and is not worth a change to a working node."""
+_TUNING = re.compile(r"(VLLM|POC|NCCL|OMP|FLASHINFER|PYTORCH)_\w+")
+_INCIDENTAL = ("VLLM_API_KEY", "VLLM_LOGGING_LEVEL")
+
+
+def _variables() -> dict[str, str]:
+    """Digests, since a value may be a secret."""
+    return {
+        name: hashlib.sha256(os.fsencode(value)).hexdigest()[:8]
+        for name, value in os.environ.items()
+        if _TUNING.fullmatch(name) and name not in _INCIDENTAL
+    }
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,8 @@ class State:
     """All that an outcome depends on, other than its setting."""
     outcomes: dict[str, Outcome]
     own_reference: Answers
+    variables: dict[str, str] | None = None
+    """Digests of the shell's variables that tune a server, if they were noted."""
 
     def save(self, path: Path) -> None:
         with writing.atomically(path) as file:
@@ -56,20 +72,29 @@ class State:
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             if not path.exists():
-                return State(subject, {}, {})
-            state = _STATE.validate_json(read_text(path))
+                return State(subject, {}, {}, _variables())
+            return _STATE.validate_json(read_text(path))
         except OSError as error:
             raise CommandError(f"cannot use {path}: {error.strerror}") from None
         except ValueError:
             raise CommandError(f"{path} is not a state of `vllm poc tune`") from None
-        before = state.subject
+
+    def check(self, path: Path, subject: dict[str, Any]) -> None:
+        """Refuse to mix outcomes."""
+        before, variables = self.subject, _variables()
+        if self.variables is None:
+            self.variables = variables
+        if changed := dict(variables.items() ^ self.variables.items()):
+            raise CommandError(
+                f"{path} was measured with another {', '.join(sorted(changed))} in the "
+                "environment; restore that, or give another --state"
+            )
         for name in subject | before:
             if before.get(name) != subject.get(name):
                 raise CommandError(
                     f"{path} was measured with {name} {before.get(name)!r}, not "
                     f"{subject.get(name)!r}; give another --state"
                 )
-        return state
 
 
 _STATE = TypeAdapter(State)
@@ -84,12 +109,17 @@ class Tuner:
         else:
             self._reference = Recording("", Challenge.of(args), {})
         self.challenge = self._reference.challenge
-        self._test = reference.stat_test(args, self._reference)
 
         base = Setting.parse(args.server_flags)
         if not base.has_layout:
             base = candidates.layout(self.machine.num_gpus, 1) | base
         self.base = self.best = base
+        dtype = dtypes.of_settings(base.values, self.machine.capability is None)
+        theirs = self._reference.dtype if args.reference else dtype
+        figures = reference.figures(self._reference)
+        decode = self.challenge.decode
+        choice = choose(args, decode, [args.model], dtype, theirs, figures)
+        self.test, self.test_text = choice.strict, choice.describe(choice.strict)
         network = args.network or networks.recognise(args.model)
         own = [Setting.parse(words) for words in args.changes or ()]
         self._changes = own or candidates.changes(
@@ -103,7 +133,7 @@ class Tuner:
                 )
 
         answers = json.dumps(sorted(self._reference.answers.items())).encode()
-        subject = self.challenge.stated() | vars(self._test)
+        subject = self.challenge.stated() | vars(self.test)
         subject |= {
             "reference": hashlib.sha256(answers).hexdigest()[:16],
             "duration": args.duration,
@@ -112,6 +142,15 @@ class Tuner:
         }
         self._path = args.state / "state.json"
         self._state = State.load(self._path, subject)
+        # A run keeps the test that it began with, unless another is asked for.
+        asked = {*flagged(args), *figures}
+        if args.network:
+            asked |= {"dist_threshold", "p_mismatch"}
+        before = self._state.subject
+        kept = {k: before[k] for k in (vars(self.test).keys() & before) - asked}
+        self._state.check(self._path, subject | kept)
+        if (test := replace(self.test, **kept)) != self.test:
+            self.test, self.test_text = test, "that of the earlier run"
         writing.check_writable(self._path)
         self.tried: dict[str, Setting] = {}
         """The settings tried, in order, with those of an earlier run."""
@@ -146,7 +185,7 @@ class Tuner:
         # The check comes first, so it also warms the kernels up for the timing.
         if answers := self._reference.answers or self._state.own_reference:
             recording = Recording("", challenge, answers)
-            standing = await reference.stand(client, recording, self._test)
+            standing = await reference.stand(client, recording, self.test)
             if not standing.passed:
                 return Outcome(log, None, f"fails the reference: {standing.evidence()}")
             evidence = standing.evidence()
@@ -220,7 +259,7 @@ def _report(tuner: Tuner, is_complete: bool) -> Report:
         | {"replicas": tuner.num_replicas(setting)}
         for setting in tuner.tried.values()
     ]
-    rows = [("challenge", str(tuner.challenge))]
+    rows = [("challenge", str(tuner.challenge)), ("test", tuner.test_text)]
     for number, (key, setting) in enumerate(tuner.tried.items(), 1):
         rows += [
             (f"setting {number}", key or "no flags"),
@@ -229,6 +268,7 @@ def _report(tuner: Tuner, is_complete: bool) -> Report:
     if not is_complete:
         rows.append(("unfinished", "run the same command again to go on"))
     fields = {**tuner.challenge.stated(), "trials": trials, "complete": is_complete}
+    fields |= {**vars(tuner.test), "test": tuner.test_text}
     if not (rate := tuner.rate(tuner.best)):
         rows.append(("result", "no setting has passed"))
         return Report(fields | {"best": None}, rows, Exit.ERROR)

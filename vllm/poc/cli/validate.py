@@ -2,18 +2,26 @@
 
 import asyncio
 import random
+import secrets
 from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from vllm.poc.cli import verdicts
+from vllm.poc.cli import dtypes, verdicts
+from vllm.poc.cli.choice import choose
 from vllm.poc.cli.client import Client, Reply, connect
 from vllm.poc.cli.reading import read_whole
 from vllm.poc.cli.recording import Challenge, Recording
 from vllm.poc.cli.report import CommandError, Report, progress, tell
 from vllm.poc.validation import StatTest, distances
+
+_SEED_BITS = 48  # Too many to guess, and few enough for any reader of JSON.
+_UNSTATED_RNG = (
+    "the file does not state poc_stronger_rng, and its mismatches are right with it. "
+    "Give --stronger-rng if the round used it, or else --no-stronger-rng"
+)
 
 
 def _sample(recording: Recording, size: int | None, seed: int) -> list[int]:
@@ -46,6 +54,47 @@ def _merge(replies: list[Reply], test: StatTest) -> dict[str, Any]:
     } | ({"per_nonce": per_nonce} if per_nonce else {})
 
 
+async def _judge(
+    client: Client, recording: Recording, nonces: list[int], test: StatTest
+) -> list[Reply]:
+    replies = []
+    with progress("validating", len(nonces)) as bar:
+        for job in client.in_jobs(nonces):
+            answers = {nonce: recording.answers[nonce] for nonce in job}
+            replies.append(await client.validate(recording.challenge, answers, test))
+            bar.update(len(job))
+    return replies
+
+
+async def _judge_again(
+    client: Client, recording: Recording, strict: dict[str, Any], test: StatTest
+) -> dict[str, Any]:
+    """The verdict of a more lenient test, which only the mismatches can fail."""
+    matched = {
+        "n_total": strict["n_total"] - strict["n_mismatch"],
+        "n_mismatch": 0,
+        "excluded_nonces": strict["excluded_nonces"],
+    }
+    replies = await _judge(client, recording, strict["mismatch_nonces"], test)
+    margins = {key: strict[key] for key in strict.keys() & {"per_nonce"}}
+    return _merge([matched, *replies], test) | margins
+
+
+async def _fits_stronger_rng(
+    client: Client, recording: Recording, nonces: list[int], test: StatTest
+) -> bool:
+    """A callback does not say which generator its round used."""
+    challenge = recording.challenge
+    if challenge.decode or challenge.poc_stronger_rng is not None:
+        return False
+    other = replace(recording, challenge=replace(challenge, poc_stronger_rng=True))
+    # A few nonces settle it for most forgeries.
+    few = await _judge(client, other, nonces[: verdicts.NUM_SHOWN], test)
+    if sum(2 * reply["n_mismatch"] - reply["n_total"] for reply in few) >= 0:
+        return False
+    return not _merge(await _judge(client, other, nonces, test), test)["fraud_detected"]
+
+
 async def _distances(
     client: Client, recording: Recording, nonces: list[int]
 ) -> dict[int, float | None]:
@@ -70,20 +119,26 @@ def _with_figures(nonces: list[int], figures: dict[int, float | None]) -> list[s
 
 
 async def _validate(args: Namespace, recording: Recording) -> Report:
-    nonces = _sample(recording, args.sample, args.seed)
+    seed = secrets.randbits(_SEED_BITS) if args.seed is None else args.seed
+    nonces = _sample(recording, args.sample, seed)
     async with connect(args.url, args.api_key) as client:
         challenge = await client.with_model(recording.challenge)
         if recording.challenge.model is None:
             tell("note", f"{recording.name} names no model; the server's is assumed")
         recording = replace(recording, challenge=challenge)
-        test = verdicts.stat_test(args, [recording])
-        replies = []
-        with progress("validating", len(nonces)) as bar:
-            for job in client.in_jobs(nonces):
-                answers = {nonce: recording.answers[nonce] for nonce in job}
-                replies.append(await client.validate(challenge, answers, test))
-                bar.update(len(job))
-        verdict = _merge(replies, test)
+        # The server refuses a name that is not its own, so a prover cannot pick one.
+        models = await client.names_of(challenge.model)
+        dtype = await dtypes.of_server(client)
+        choice = choose(args, challenge.decode, models, dtype, recording.dtype)
+        replies = await _judge(client, recording, nonces, choice.strict)
+        strict = lenient = _merge(replies, choice.strict)
+        if strict["fraud_detected"] and not choice.is_known:
+            lenient = await _judge_again(client, recording, strict, choice.lenient)
+        test, verdict = verdicts.settle(choice, strict, lenient, recording)
+        if verdict["fraud_detected"] and await _fits_stronger_rng(
+            client, recording, verdict["mismatch_nonces"], test
+        ):
+            verdict = verdicts.withheld(verdict, _UNSTATED_RNG)
         shown = verdict["mismatch_nonces"][: verdicts.NUM_SHOWN]
         if challenge.decode:
             per_nonce = verdict.get("per_nonce", ())
@@ -96,13 +151,15 @@ async def _validate(args: Namespace, recording: Recording) -> Report:
         "file": recording.name,
         **challenge.stated(),
         "n_artifacts": len(recording.answers),
-        "seed": args.seed if is_sample else None,
+        "seed": seed if is_sample else None,
         **vars(test),
+        "test": choice.describe(test),
         **verdict,
     }
     checked = f"{len(nonces):,} of {len(recording.answers):,} artifacts"
-    checked += f", sampled with seed {args.seed}" if is_sample else ""
+    checked += f", sampled with seed {seed}" if is_sample else ""
     rows = [("challenge", str(challenge)), ("checked", checked)]
+    rows.append(("test", choice.describe(test)))
     if challenge.decode:
         fields["margins"] = verdicts.summary(np.array([*figures.values()], float))
         rows.append(("largest margins", verdicts.summary_text(fields["margins"])))

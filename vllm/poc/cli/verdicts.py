@@ -1,47 +1,21 @@
 """The binomial test, and the text that reports its evidence."""
 
-from argparse import Namespace
 from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from vllm.poc import validation
 from vllm.poc.cli import networks
-from vllm.poc.cli.recording import Challenge, Recording
+from vllm.poc.cli.choice import Choice
+from vllm.poc.cli.recording import Recording
 from vllm.poc.cli.report import Exit, Rows, tell
 from vllm.poc.validation import StatTest
 
 NUM_SHOWN = 10
+_WORDS = {True: "true", False: "false", None: "no verdict"}
 _QUANTILES = {"min": 0, "p50": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
-
-
-def stat_test(
-    args: Namespace,
-    recordings: Sequence[Recording] = (),
-    challenge: Challenge | None = None,
-    default: StatTest | None = None,
-) -> StatTest:
-    """The test to apply. A flag overrides `--network`, which overrides the default."""
-    challenges = [challenge] if challenge else [r.challenge for r in recordings]
-    test = default or StatTest()
-    if getattr(args, "network", None):
-        test = networks.MODELS[args.network].test(challenges[0].decode)
-        recordings = ()
-    networks.advise(args, (each.model for each in challenges))
-    given = {field.name: getattr(args, field.name, None) for field in fields(StatTest)}
-    test = replace(test, **{k: v for k, v in given.items() if v is not None})
-    for recording in recordings if args.dist_threshold is None else ():
-        if recording.dist_threshold not in (None, test.dist_threshold):
-            tell(
-                "note",
-                f"{recording.name} suggests --dist-threshold "
-                f"{recording.dist_threshold}; the default, {test.dist_threshold}, is "
-                "used",
-            )
-    return test
 
 
 def p_value(n_mismatch: int, n_total: int, test: StatTest) -> float:
@@ -104,9 +78,45 @@ def verdict_rows(
     return [
         *rows,
         ("p_value", f"{verdict['p_value']:.3g} (at {odds})"),
-        ("fraud_detected", str(verdict["fraud_detected"]).lower()),
+        ("fraud_detected", _WORDS[verdict["fraud_detected"]]),
     ]
 
 
+def withheld(verdict: dict[str, Any], cause: str) -> dict[str, Any]:
+    tell("error", f"no verdict: {cause}")
+    return verdict | {"fraud_detected": None}
+
+
+def settle(
+    choice: Choice, strict: dict[str, Any], lenient: dict[str, Any], claimed: Recording
+) -> tuple[StatTest, dict[str, Any]]:
+    """The test to report and its verdict, given those of the choice's two tests."""
+    test, n_total = choice.strict, strict["n_total"]
+    if lenient["fraud_detected"]:
+        return choice.lenient, lenient
+    if strict["fraud_detected"]:
+        if key := networks.recognise(claimed.challenge.model):
+            tell("note", f"{claimed.name} suggests --network {key}")
+        if claimed.dist_threshold not in (None, test.dist_threshold):
+            threshold = claimed.dist_threshold
+            tell("note", f"{claimed.name} suggests --dist-threshold {threshold}")
+        strictly, leniently = (
+            f"--dist-threshold {t.dist_threshold:g} --p-mismatch {t.p_mismatch:g}"
+            for t in (test, choice.lenient)
+        )
+        return test, withheld(
+            strict,
+            f"{choice.basis}. This is fraud with {strictly}, and passes with "
+            f"{leniently}. Give those two flags, which `vllm poc calibrate` "
+            "recommends, or --network",
+        )
+    if strict["n_mismatch"] and fraud_cutoff(n_total, test) > n_total:
+        cause = f"nonces mismatch, but no count of {n_total} could be fraud; check more"
+        return test, withheld(strict, cause)
+    return test, strict
+
+
 def exit_of(verdict: dict[str, Any]) -> Exit:
+    if verdict["fraud_detected"] is None:
+        return Exit.ERROR
     return Exit.FRAUD if verdict["fraud_detected"] else Exit.PASS
