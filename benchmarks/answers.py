@@ -10,6 +10,7 @@ import requests
 
 from benchmarks.detection import MODEL
 from tests.support.server import ONE_PROCESS, Server
+from vllm.gonka import scoring
 
 Json = dict[str, Any]
 BATCH = 64
@@ -85,12 +86,11 @@ def ask(
 
 
 def _distance(claimed: Json, found: Json) -> float:
-    theirs = {top["token"]: top["logprob"] for top in claimed["top_logprobs"]}
-    lowest, next_lowest = sorted(theirs.values())[:2]
-    unlisted = lowest - (next_lowest - lowest)
-    ours = np.array([top["logprob"] for top in found["top_logprobs"]])
-    paired = np.array([theirs.get(t["token"], unlisted) for t in found["top_logprobs"]])
-    return float(np.mean(abs(ours - paired) / (1e-6 + abs(ours) + abs(paired)) / 2))
+    tops = (
+        {top["token"]: top["logprob"] for top in position["top_logprobs"]}
+        for position in (claimed, found)
+    )
+    return scoring.distance(*tops)
 
 
 def similarities(executed: Json, replayed: Json) -> np.ndarray:

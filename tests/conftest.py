@@ -31,10 +31,11 @@ def receiver():
 
 
 def _serve_everything(model, env):
-    from tests.support.server import INSPECTED, ONE_PROCESS, Server
+    from tests.support.server import INSPECTED, ONE_PROCESS, UNCHECKED, Server
 
     flags = [f"--enable-{name}" for name in ("poc", "perturb", "tinker", "replay")]
-    env = env | INSPECTED | ONE_PROCESS
+    # A check after one test's round would add its steps to those that the next counts.
+    env = env | INSPECTED | ONE_PROCESS | UNCHECKED
     flags += ["--block-size=32", "--poc-step-tokens=32", "--sampling-noise=philox"]
     flags += ["--perturb-members=3"]
     with Server(model, *flags, env=env, api_key="tml-key") as server:

@@ -58,7 +58,7 @@ CASES = {
     "glm": Case(
         GLM,
         logs=(
-            "kda_prefill_backend=triton and sparse_mla_force_mqa=True",
+            "decode_backend=stock, sparse_mla_force_mqa=True",
             "in the decode scheme only",
         ),
     ),

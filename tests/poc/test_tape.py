@@ -17,19 +17,17 @@ class Unfixed(Reflections):
     """Makes new tensors for each block, which a graph cannot follow."""
 
     def load(self, block_hash):
-        if block_hash != self.loaded:
-            self._vectors = {}
-        super().load(block_hash)
+        return self.vectors(block_hash)
 
 
 @pytest.mark.parametrize(("kind", "block"), [(Reflections, "new"), (Unfixed, "old")])
 def test_a_replay_sees_a_new_block_only_at_a_fixed_address(kind, block):
     layer, x = nn.Identity(), torch.zeros(2, 16)
-    reflections = kind({0: layer}, 16, CPU, torch.float32, Kernels.for_device(CPU))
-    reflections.load("old")
+    reflections = kind({0: layer}, 16, CPU, torch.float32)
+    vectors = reflections.load("old")
     with (
         override_forward_context(ForwardContext({}, {}, {})),
-        reflections.applied("old"),
+        reflections.applied(vectors, Kernels.for_device(CPU)),
         capturing(Tape()) as tape,
     ):
         y = layer(x)

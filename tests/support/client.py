@@ -89,8 +89,17 @@ class Client:
         reply = self.ok("/v1/completions", self.completion(prompt, max_tokens))
         return reply["choices"][0]["token_ids"]
 
-    def metric(self, name, **labels):
+    def path(self, scheme):
+        """The one whose gauge is 1, or None if the scheme is refused."""
+        gauges = self._samples("vllm:poc_path", scheme=scheme)
+        [path] = [s.labels["path"] for s in gauges if s.value] or [None]
+        return path
+
+    def _samples(self, name, **labels):
         families = text_string_to_metric_families(self.get("/metrics").text)
         samples = [s for family in families for s in family.samples if s.name == name]
         assert samples, f"no metric is named {name}"
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
+        return [s for s in samples if labels.items() <= s.labels.items()]
+
+    def metric(self, name, **labels):
+        return sum(s.value for s in self._samples(name, **labels))

@@ -24,7 +24,9 @@ SMALL = [
     "--max-num-batched-tokens=512",
     "--kv-cache-memory-bytes=128M",
 ]
-INTERPRETED = {"TRITON_INTERPRET": "1"}
+UNCHECKED = {"POC_SELF_CHECK": "off"}
+# The self-check takes a minute under the interpreter.
+INTERPRETED = {"TRITON_INTERPRET": "1"} | UNCHECKED
 # Opens `Server.rpc`, and lets workers load classes from this checkout.
 INSPECTED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
 # The worker runs in the engine core's process, which saves a third of the start.

@@ -25,15 +25,25 @@ class Features:
     """Serve inference replay on /v1/chat/completions, and give logprobs' tokens as
     decimal ids. VLLM_POC_PROFILE=gonka turns it on."""
     replay_mode: Literal["one-pass", "stepwise"] = "one-pass"
-    """Run a replay as one prefill of prompt and answer, or token by token. Variable:
+    """Run a replay as one prefill of prompt and answer, or token by token. The
+    self-check chooses stepwise where one pass is not exact enough. Variable:
     POC_REPLAY_MODE."""
     sampling_noise: Literal["stock", "philox"] = "stock"
     """With "philox", a seeded request samples with the Gonka network's noise, so that
     an audit can check it. VLLM_POC_PROFILE=gonka chooses that. Variable:
     POC_SAMPLING_NOISE."""
+    self_check: Literal["on", "off"] = "on"
+    """Hold the fast paths of PoC, replay and the sampler's noise against plain ones, at
+    start-up and after each round, and step down where one is wrong. Variable:
+    POC_SELF_CHECK."""
     enable_sm120_fp8: bool = False
     """Use this fork's FP8 kernels on SM120 and SM121 cards, if they agree with
     upstream's at start-up."""
+
+    @property
+    def uses_noise(self) -> bool:
+        """Whether the network's noise is drawn, to sample or to audit."""
+        return self.enable_replay or self.sampling_noise == "philox"
 
     def only_features(self) -> "Features":
         return Features(**{f.name: getattr(self, f.name) for f in fields(Features)})

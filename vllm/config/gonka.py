@@ -28,6 +28,11 @@ _UNREAD_VARIABLES = (
     "VLLM_USE_FLASHINFER_MOE_FP8",
 )
 _FORCE_MQA = "sparse_mla_force_mqa"
+_GLM_KERNELS = {
+    "kda_prefill_backend": "triton",
+    "kda_decode_backend": "triton",
+    "decode_backend": "stock",
+}
 
 
 def add_cli_args(parser: argparse.ArgumentParser) -> None:
@@ -82,11 +87,11 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
 
 
 def choose_kernels(config: "VllmConfig") -> None:
-    """Give GLM the prefill kernels that the network's validators run.
+    """Give GLM the kernels that the network's validators run.
 
-    This release's default kernels round differently, which more than doubles the number
-    of the decode scheme's points that differ from the validators'. A setting that the
-    host gave is kept.
+    This release's defaults round differently. In prefill alone, that more than doubles
+    the number of the decode scheme's points that differ from the validators'. A setting
+    that the host gave is kept.
     """
     extra = config.additional_config
     if not (under_profile() and isinstance(extra, dict)):
@@ -94,10 +99,6 @@ def choose_kernels(config: "VllmConfig") -> None:
     force_mqa = extra.pop(_FORCE_MQA, True)
     if any(name.startswith("Glm5Next") for name in config.model_config.architectures):
         config.attention_config.sparse_mla_force_mqa = force_mqa
-        backend = extra.setdefault("kda_prefill_backend", "triton")
-        logger.info(
-            "GLM runs with kda_prefill_backend=%s and %s=%s.",
-            backend,
-            _FORCE_MQA,
-            force_mqa,
-        )
+        chosen = {key: extra.setdefault(key, v) for key, v in _GLM_KERNELS.items()}
+        settings = (chosen | {_FORCE_MQA: force_mqa}).items()
+        logger.info("GLM runs with %s.", ", ".join(f"{k}={v}" for k, v in settings))

@@ -52,6 +52,9 @@ class PocConfig:
     32768 or 16384 if it is not given and memory allows."""
     compile: bool = True
     """Compile PoC steps whenever chat's are compiled."""
+    path: Literal["fast", "eager", "plain"] = "fast"
+    """The fastest path that PoC may take. "eager" has no compiled code and no CUDA
+    graph, and "plain" also runs plain torch in place of PoC's kernels."""
     batch_size: Annotated[int, Field(ge=0)] = 32
     """Nonces in flight per data-parallel rank when a request gives no batch_size. With
     0 the engine chooses, as it always does under the profile."""
@@ -61,7 +64,8 @@ class PocConfig:
     """Answer 409 to a request with any other k_dim."""
     decode_validation: Literal["one-pass", "stepwise"] = "one-pass"
     """How the decode scheme is validated: in one prefill, with doubtful nonces run
-    again step by step, or only step by step."""
+    again step by step, or only step by step. One pass is used only if the self-check
+    finds that it takes under a third of the threshold."""
     decode_recheck: Annotated[float, Field(ge=0, le=100)] = 0.5
     """A nonce validated in one pass is run again step by step if its largest margin is
     within this fraction of the threshold, above or below.
@@ -99,6 +103,16 @@ class PocConfig:
     def of(vllm_config: "VllmConfig") -> "PocConfig":
         assert vllm_config.poc_config is not None, "PoC is not enabled"
         return vllm_config.poc_config
+
+    def tokens_on(self, path: str) -> int:
+        """The most tokens in a step of that path.
+
+        Uncompiled code needs more memory for each token, and a smaller step also avoids
+        a kernel that is wrong only at the largest sizes.
+        """
+        if path == "fast":
+            return self.step_tokens
+        return min(self.step_tokens, max(self.step_tokens // 4, 1024))
 
     @property
     def guaranteed_share(self) -> float:

@@ -27,7 +27,11 @@ if TYPE_CHECKING:
 logger = init_logger(__name__)
 
 # A host cannot give these as flags, since the network's image would then not start.
-_VARIABLES = {"replay_mode": "POC_REPLAY_MODE", "sampling_noise": "POC_SAMPLING_NOISE"}
+_VARIABLES = {
+    "replay_mode": "POC_REPLAY_MODE",
+    "sampling_noise": "POC_SAMPLING_NOISE",
+    "self_check": "POC_SELF_CHECK",
+}
 
 
 def _settings() -> list[ModuleType]:

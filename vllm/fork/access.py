@@ -5,7 +5,7 @@ must start without awaiting after a yes, as the answer holds only until then.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from enum import Enum, auto
@@ -106,9 +106,13 @@ class Access:
         self._changed.set()
         self._changed.clear()
 
-    async def until(self, state: State, holds: bool) -> None:
-        while (state in self.states) != holds:
+    async def wait_for(self, condition: Callable[[], bool]) -> None:
+        """`condition` is asked again whenever a state changes."""
+        while not condition():
             await self._changed.wait()
+
+    async def until(self, state: State, holds: bool) -> None:
+        await self.wait_for(lambda: (state in self.states) == holds)
 
     async def wait_out_switch(self) -> None:
         await self.until(State.SWITCHING, False)

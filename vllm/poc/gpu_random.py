@@ -28,13 +28,26 @@ def _hashes(seeds: torch.Tensor, count: int) -> torch.Tensor:
     return mix(torch.arange(count, device=seeds.device), seeds.unsqueeze(-1))
 
 
+def _polar(first: torch.Tensor, second: torch.Tensor) -> list[torch.Tensor]:
+    """Two hashes give a pair of normals, by Box and Muller's method."""
+    radius = (-2 * (first.float() / 2**32).clamp(min=1e-10).log()).sqrt()
+    angle = 2 * math.pi * (second.float() / 2**32)
+    return [radius * angle.cos(), radius * angle.sin()]
+
+
 def normal(seeds: torch.Tensor, length: int) -> torch.Tensor:
     """`length` float32 normals per seed, along a new last axis."""
+    hashes = _hashes(seeds, 2 * ((length + 1) // 2))
+    return torch.cat(_polar(*hashes.chunk(2, -1)), -1)[..., :length]
+
+
+def normal_part(seed: torch.Tensor, length: int, part: range) -> torch.Tensor:
+    """Those elements of `normal(seed, length)`, made without the others."""
     num_pairs = (length + 1) // 2
-    uniform = _hashes(seeds, 2 * num_pairs).float() / 2**32
-    radius = (-2 * uniform[..., :num_pairs].clamp(min=1e-10).log()).sqrt()
-    angle = 2 * math.pi * uniform[..., num_pairs:]
-    return torch.cat([radius * angle.cos(), radius * angle.sin()], -1)[..., :length]
+    indices = torch.arange(part.start, part.stop, device=seed.device)
+    pairs = indices % num_pairs
+    cos, sin = _polar(mix(pairs, seed), mix(num_pairs + pairs, seed))
+    return torch.where(indices < num_pairs, cos, sin)
 
 
 def direction(seeds: torch.Tensor, length: int) -> torch.Tensor:

@@ -1,12 +1,14 @@
 """How far each claimed token was from being the one that its seed samples."""
 
+from types import ModuleType
+
 import torch
 
-from vllm.replay import kernels
 from vllm.replay.kernels.twins import Requests
 
 
 def gaps(
+    backend: ModuleType,
     processed: torch.Tensor,
     claimed: torch.Tensor,
     claimed_logits: torch.Tensor,
@@ -20,7 +22,7 @@ def gaps(
     these, so an honest token is now and then just outside it. Such a token must rise to
     the least logit that was kept, which is a miss but not an endless gap.
     """
-    device, backend = processed.device, kernels.for_device(processed.device)
+    device = processed.device
     seeds = torch.full((1,), seed, device=device)
     steps = torch.arange(first_index, first_index + len(claimed), device=device)
     # With a prompt of one token, a row's position is its step.

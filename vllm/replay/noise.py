@@ -11,7 +11,7 @@ import torch
 
 from vllm.config import VllmConfig
 from vllm.logger import init_logger
-from vllm.replay import kernels
+from vllm.replay.kernels import check
 from vllm.replay.kernels.twins import Requests
 
 logger = init_logger(__name__)
@@ -25,12 +25,16 @@ def on_device(field: Any) -> torch.Tensor:
 class NetworkNoise:
     def __init__(self, config: VllmConfig, sampler: Any) -> None:
         self._sampler = sampler
-        self._kernels = kernels.for_device(sampler.req_states.device)
         self._width = config.num_speculative_tokens + 1
-        self._warm_up(config)
-        self._is_watermarked = config.watermark_config is not None
-        if self._is_watermarked:
+        self.kernels = check.right_kernels(config, sampler.req_states.device)
+        """Audits use these too, also on a server that samples with stock's noise."""
+        self._samples = config.features.sampling_noise == "philox"
+        # Drafts are checked for a whole batch at once, which would lose its watermark.
+        if self._samples and config.watermark_config is not None:
             logger.warning_once("A watermark replaces the noise, so audits will fail.")
+            self._samples = False
+        if self._samples:
+            self._warm_up(config)
 
     def _warm_up(self, config: VllmConfig) -> None:
         """Upstream's warm-up has no seeded request, so Triton would compile later."""
@@ -41,7 +45,7 @@ class NetworkNoise:
         for dtype in {torch.float32, config.model_config.head_dtype}:
             drawn = self._draw(torch.zeros(shape, dtype=dtype, device=device), row, row)
         if self._width > 1:
-            self._kernels.accept(drawn, row.int(), first_rows, self._width)
+            self.kernels.accept(drawn, row.int(), first_rows, self._width)
 
     def _draw(
         self, logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor
@@ -49,13 +53,10 @@ class NetworkNoise:
         states, prompts = self._sampler.sampling_states, self._sampler.req_states
         fields = states.seeds, states.temperature, prompts.prompt_len
         requests = Requests(*map(on_device, fields))
-        return self._kernels.draw(logits, slots, positions, requests)
+        return self.kernels.draw(logits, slots, positions, requests)
 
     def applies(self, slots: np.ndarray) -> bool:
-        # Drafts are checked for a whole batch at once, which would lose its watermark.
-        if self._is_watermarked:
-            return False
-        return self._sampler.sampling_states.any_explicit_seed(slots)
+        return self._samples and self._sampler.sampling_states.any_explicit_seed(slots)
 
     def gumbel_sample(
         self,
@@ -82,4 +83,4 @@ class NetworkNoise:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Accept a draft only if the noise picks it, so drafts change no token."""
         drawn = self._draw(logits, slots, positions)
-        return self._kernels.accept(drawn, inputs, first_rows, self._width)
+        return self.kernels.accept(drawn, inputs, first_rows, self._width)

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from http import HTTPStatus
 
 from fastapi import APIRouter, FastAPI
-from prometheus_client import REGISTRY, Counter
+from prometheus_client import REGISTRY, Counter, Gauge
 from starlette._utils import get_route_path
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -15,6 +15,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.fork.registry import under_profile
+from vllm.replay import selfcheck
 
 _PATH = "/v1/chat/completions"
 # nginx's code for a caller that left before the answer.
@@ -123,8 +124,12 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     )
     for status in _USUAL_STATUSES:  # So that alerts see zeros, not gaps.
         replays.labels(status)
+    mode = Gauge("vllm:replay_mode", "1 for the way that replays run.", ["mode"])
+    await selfcheck.choose_mode(engine := app.state.engine_client)
+    mode.labels(engine.vllm_config.features.replay_mode).set(1)
     yield
     REGISTRY.unregister(replays)
+    REGISTRY.unregister(mode)
 
 
 def attach(app: FastAPI) -> None:

@@ -20,6 +20,8 @@ from vllm.v1.outputs import LogprobsTensors
 _LOGITS_PER_TILE = 1 << 25
 # Each row's penalties and thinking budget look through the tile's earlier rows.
 _MAX_TILE_ROWS = 256
+# The most that scoring holds at once, counted in tiles of float32.
+_TILES_HELD = 6
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ class _Piece:
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+
+def _tile_rows(runner: Any) -> int:
+    return max(1, min(_MAX_TILE_ROWS, _LOGITS_PER_TILE // runner.vocab_size))
+
+
+def profile(runner: Any) -> torch.Tensor:
+    """Take the memory of `score` while vLLM measures what the KV cache may have."""
+    shape = _TILES_HELD, _tile_rows(runner), runner.vocab_size
+    return torch.empty(shape, dtype=torch.float32, device=runner.device)
 
 
 def _tiles(replays: dict[str, Rows], size: int) -> Iterator[list[_Piece]]:
@@ -77,8 +89,8 @@ def _score(
         claimed_logits = weighed.gather(1, claimed[:, None]).view(-1).float()
         processed = sampler.truncate(weighed)
         if rows.audit_seed is not None:
-            seed, temperature = rows.audit_seed, sampler.temperature
-            found = gaps(processed, claimed, claimed_logits, seed, temperature, index)
+            tile = runner.sampler.noise.kernels, processed, claimed, claimed_logits
+            found = gaps(*tile, rows.audit_seed, sampler.temperature, index)
         if rows.is_processed:
             logits = processed
     return sampler.logprobs(logits, rows.num_logprobs), found
@@ -101,8 +113,7 @@ def score(
         return torch.arange(piece.start, piece.stop, device=first.device) + first
 
     parts: dict[str, list[tuple[LogprobsTensors, Any]]] = {name: [] for name in replays}
-    size = max(1, min(_MAX_TILE_ROWS, _LOGITS_PER_TILE // runner.vocab_size))
-    for tile in _tiles(replays, size):
+    for tile in _tiles(replays, _tile_rows(runner)):
         states = hidden_states[torch.cat([inputs_of(piece) for piece in tile])]
         logits = runner.model.compute_logits(states)
         if runner.masked_token_ids is not None:

@@ -5,7 +5,34 @@ package loads only with `--enable-poc`. `NonceParams` is a field of the engine r
 and not of the sampling parameters, so no inference route can set it.
 """
 
+from enum import StrEnum
+
 import msgspec
+
+
+class Path(StrEnum):
+    """The ways to run a PoC step, fastest first. Each trusts less than the last."""
+
+    FAST = "fast"
+    """Our kernels, with compiled code and CUDA graphs wherever chat has them."""
+    EAGER = "eager"
+    """Our kernels, with neither."""
+    PLAIN = "plain"
+    """The kernels' twins in plain torch, with neither."""
+
+
+class Way(msgspec.Struct, array_like=True, frozen=True):
+    """How a nonce is run. The fields after `path` are for the self-check."""
+
+    path: Path = Path.FAST
+    is_probe: bool = False
+    """It yields to chat, and stays out of the metrics."""
+    skips_graphs: bool = False
+    """Run what a CUDA graph holds, at the graph's padded shape, but not the graph."""
+    is_blank: bool = False
+    """Reflect and route by zeros, as a CUDA graph does while it is captured."""
+    is_nudged: bool = False
+    """Move some inputs by one rounding step, to see what rounding alone can do."""
 
 
 class ChainParams(msgspec.Struct, array_like=True, frozen=True):
@@ -32,6 +59,9 @@ class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     pick_seed: int
     rotation_seeds: list[int]
     chain: ChainParams | None = None
+    way: Way = Way()
+    awaits_next: bool = False
+    """Hold it back until the next probe has come, so that they start in one step."""
 
     @property
     def k_dim(self) -> int:
@@ -42,6 +72,6 @@ class NonceParams(msgspec.Struct, array_like=True, frozen=True):
         return self.seq_len + (self.chain.max_tokens if self.chain else 0)
 
     @property
-    def step_key(self) -> tuple[str, int | None]:
-        """Nonces share a step only if they share reflections and a kind of result."""
-        return self.block_hash, None if self.chain else self.k_dim
+    def step_key(self) -> tuple[str, int | None, Way]:
+        """Nonces share a step only if they share reflections, head and way."""
+        return self.block_hash, None if self.chain else self.k_dim, self.way

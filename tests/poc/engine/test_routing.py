@@ -12,6 +12,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models import utils
 from vllm.model_executor.models.transformers.moe import _hf_topk_router
 from vllm.poc.engine.routing import Gates, MissedGateError
+from vllm.poc.kernels import TWINS
 
 HASHES = torch.tensor([[4], [7], [9]])
 
@@ -36,13 +37,13 @@ def in_a_step():
 
 
 def gates_of(*layers):
-    return Gates(layers, torch.device("cpu"))
+    return Gates(layers)
 
 
 def test_gates_that_route_by_token_id_are_left_alone_and_not_counted():
     by_token, seeded = layer(by_token=True), layer()
     gates = gates_of(by_token, seeded)
-    with gates.applied(HASHES):
+    with gates.applied(HASHES, TWINS):
         assert by_token.experts.poc_route is None
         logits = seeded.experts.poc_route(torch.zeros(3, 4))
     assert (len(gates), gates.obstacle) == (1, "")
@@ -52,13 +53,13 @@ def test_gates_that_route_by_token_id_are_left_alone_and_not_counted():
 
 def test_the_prefill_scheme_keeps_the_models_logits():
     only, own = layer(), torch.ones(3, 4)
-    with gates_of(only).applied(None):
+    with gates_of(only).applied(None, TWINS):
         assert only.experts.poc_route(own) is own
 
 
 def test_a_fused_shared_experts_gate_keeps_its_column():
     only = layer(fused=True)
-    with gates_of(only).applied(HASHES):
+    with gates_of(only).applied(HASHES, TWINS):
         logits = only.experts.poc_route(torch.full((3, 5), 0.5))
     assert logits[1].tolist() == [101, -10_000, -10_000, 102, 0.5]
 
@@ -67,7 +68,7 @@ def test_a_sequence_parallel_rank_gets_its_own_tokens_logits(monkeypatch):
     monkeypatch.setattr(utils, "get_tensor_model_parallel_world_size", lambda: 2)
     monkeypatch.setattr(utils, "get_tensor_model_parallel_rank", lambda: 1)
     only = layer(sequence_parallel=True)
-    with gates_of(only).applied(HASHES):
+    with gates_of(only).applied(HASHES, TWINS):
         assert only.experts.poc_route(torch.zeros(2, 4))[0].argmax() == 9 % 4
 
 
@@ -76,8 +77,8 @@ def test_experts_without_a_gate_that_we_can_reach_are_an_obstacle():
     assert "gate of Linear is not found" in gates_of(layer(), foreign).obstacle
     unfused = layer(function=partial(_hf_topk_router, gate=None))
     assert "routed outside" in gates_of(unfused).obstacle
-    with pytest.raises(MissedGateError), gates_of(layer()).applied(HASHES):
+    with pytest.raises(MissedGateError), gates_of(layer()).applied(HASHES, TWINS):
         pass
     sharded = layer()
-    with pytest.raises(MissedGateError), gates_of(sharded).applied(HASHES):
+    with pytest.raises(MissedGateError), gates_of(sharded).applied(HASHES, TWINS):
         sharded.experts.poc_route(torch.zeros(2, 4))

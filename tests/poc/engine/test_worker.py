@@ -24,7 +24,8 @@ DECODE = DecodeChallenge("b", "k", 2, 12, max_tokens=2)
 
 @pytest.fixture(autouse=True)
 def one_stage(monkeypatch):
-    group = SimpleNamespace(rank_in_group=0)
+    group = SimpleNamespace(rank_in_group=0, all_gather=lambda x, dim: x)
+    monkeypatch.setattr("vllm.poc.engine.worker.get_tp_group", lambda: group)
     monkeypatch.setattr("vllm.poc.engine.worker.get_pp_group", lambda: group)
 
 

@@ -25,8 +25,9 @@ from vllm.v1.outputs import LogprobsLists
 
 class PretendEngine:
     errored = False
+    engine_ranks_managed = (0,)
 
-    def __init__(self, poc_config, hidden_size):
+    def __init__(self, poc_config, hidden_size, self_check):
         self.vllm_config = SimpleNamespace(
             poc_config=poc_config,
             scheduler_config=SimpleNamespace(max_num_seqs=16),
@@ -37,11 +38,14 @@ class PretendEngine:
                 kv_sharing_fast_prefill=False,
             ),
             max_concurrent_batches=2,
+            device_config=SimpleNamespace(device_type="cpu"),
+            features=SimpleNamespace(self_check=self_check),
         )
         self.model_config = self.vllm_config.model_config = SimpleNamespace(
             max_model_len=2048,
             get_hidden_size=lambda: hidden_size,
             is_moe=False,
+            architecture="Pretend",
         )
         self.output_processor = SimpleNamespace(external_req_ids={})
         self.engine_core = self
@@ -53,9 +57,15 @@ class PretendEngine:
         self.non_finite = set()  # Of pick seeds.
         self.max_tokens = []  # Of every request so far.
         self.stepwise_error = 0.0
+        self.paths = []  # Of every request so far.
+        self.faults = {}  # By path, a function of a nonce and its right values.
+        self.responds = threading.Event()  # Cleared, it is in a long step.
+        self.responds.set()
+        self.num_asking = 0
 
     async def add_request_async(self, request):
         self.requests[request.request_id] = request
+        self.paths.append(request.poc.way.path)
         self.max_tokens.append(request.sampling_params.max_tokens)
 
     async def abort_requests_async(self, request_ids):
@@ -64,8 +74,16 @@ class PretendEngine:
 
     abort = abort_requests_async
 
-    async def call_utility_all_async(self, method):
-        return {"is_sleeping": [False, self.asleep]}[method]
+    async def call_utility_all_async(self, method, *args):
+        self.num_asking += 1
+        await asyncio.to_thread(self.responds.wait)
+        if method == "collective_rpc":
+            survey = {"stage": 0, "num_gates": 0, "obstacle": "", "graphs": {}}
+            return [[{"survey": survey, "wrong_kernels": []}[args[-1][0]]]]
+        return {
+            "is_sleeping": [False, self.asleep],
+            "is_inference_ready": [True, not self.asleep],
+        }[method]
 
     def _output(self, request_id, request):
         if self.aborting:
@@ -79,6 +97,8 @@ class PretendEngine:
             fed = np.array(list(nonce.chain.claimed) or own)
             values = abs(fed - own) / 100 + self.stepwise_error * (num_tokens > 1)
             tokens = fed[-num_tokens:].tolist()
+        if fault := self.faults.get(nonce.way.path):
+            values = fault(nonce, values)
         if nonce.pick_seed in self.non_finite:
             values[-1], tokens[-1] = np.inf, 16
         logprobs = LogprobsLists(
@@ -98,19 +118,24 @@ class PretendEngine:
 
 
 @contextmanager
-def _serve(hidden_size=32, **settings):
+def _serve(hidden_size=32, self_check="off", prepare=None, **settings):
     engine = PretendEngine(
         PocConfig(**{"step_tokens": 512, "callback_interval": 0.05} | settings),
         hidden_size,
+        self_check,
     )
+    if prepare:
+        prepare(engine)
     registry = CollectorRegistry()
 
     @asynccontextmanager
     async def lifespan(app):
         engine.output_handler = asyncio.create_task(engine.run())
         app.state.poc = Node(engine, ["model", "alias"], Metrics(registry), "/weights")
-        app.state.poc.decoding.learn([{"stage": 0, "num_gates": 0, "obstacle": ""}])
+        engine.loop = asyncio.get_running_loop()
+        await app.state.poc.start()
         yield
+        engine.responds.set()
         await app.state.poc.close()
 
     app = FastAPI(lifespan=lifespan)

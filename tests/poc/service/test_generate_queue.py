@@ -133,7 +133,7 @@ def test_with_nothing_scorable_a_job_fails_and_casts_no_vote(node, receiver):
         node.validate(honest, wait=False, url=receiver.url)["request_id"]
     )
     assert result["status"] == "failed"
-    assert "no finite vector" in result["error"]
+    assert "no finite result" in result["error"]
     node.enqueue([2], url=receiver.url)
     assert [post.path for post in wait_until(lambda: receiver.posts)] == ["/generated"]
 

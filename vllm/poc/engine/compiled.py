@@ -15,7 +15,12 @@ from vllm.compilation.backends import set_model_tag
 from vllm.compilation.decorators import support_torch_compile
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.forward_context import get_forward_context
-from vllm.poc.engine.reflections import is_poc_step
+
+_CONTEXT_KEY = "poc_compiled"
+
+
+def use_in_this_step() -> None:
+    get_forward_context().additional_kwargs[_CONTEXT_KEY] = True
 
 
 def _twin(decoder: Any) -> nn.Module:
@@ -56,10 +61,10 @@ def compile_for_poc(model: nn.Module, layers: Collection[nn.Module]) -> bool:
     twin = _twin(decoder)
 
     def poc_forward(*args: Any, **kwargs: Any) -> Any:
-        if not is_poc_step():
+        context = get_forward_context()
+        if _CONTEXT_KEY not in context.additional_kwargs:
             return decoder.forward(*args, **kwargs)
         # The worker set `skip_compiled` to avoid chat's graph, but ours should run.
-        context = get_forward_context()
         context.skip_compiled = False
         try:
             return twin(*args, **kwargs)

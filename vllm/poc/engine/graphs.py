@@ -139,6 +139,11 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
     def __contains__(self, shape: BatchExecutionDescriptor) -> bool:
         return shape in self._shapes
 
+    def largest(self) -> dict[str, int]:
+        """The tokens in the largest graph of each kind, "FULL" or "PIECEWISE"."""
+        shapes = sorted(self._shapes, key=lambda shape: shape.num_tokens)
+        return {shape.cg_mode.name: shape.num_tokens for shape in shapes}
+
     def run_pw_graph(self, model: nn.Module, model_inputs: dict[str, Any]) -> Any:
         # PoC's hooks are set for a graph's replay too, because some operators run in
         # Python between its pieces.

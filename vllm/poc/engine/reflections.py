@@ -32,6 +32,9 @@ _OUT_OF_ORDER = (
     "layers once, in order"
 )
 
+Vectors = dict[torch.dtype, torch.Tensor]
+"""A row for each of this rank's layers, in each dtype that a layer may return."""
+
 
 def find_layers(model: nn.Module, num_layers: int) -> dict[int, nn.Module]:
     """This rank's decoder layers, by their index in the whole model.
@@ -82,12 +85,8 @@ def reflects_in_prefill(model: nn.Module) -> bool:
 @dataclass
 class _Step:
     kernels: Kernels
-    vectors: dict[torch.dtype, torch.Tensor]
+    vectors: Vectors
     num_reflected: int = 0
-
-
-def is_poc_step() -> bool:
-    return _CONTEXT_KEY in get_forward_context().additional_kwargs
 
 
 def _reflect(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -135,8 +134,8 @@ def _hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
 class Reflections:
     """The reflection vectors of this rank's layers.
 
-    Each block hash's vectors are copied into the same tensors, because a CUDA graph
-    reads fixed addresses.
+    For the fast path, each block hash's vectors are copied into the same tensors,
+    because a CUDA graph reads fixed addresses.
     """
 
     def __init__(
@@ -145,13 +144,11 @@ class Reflections:
         hidden_size: int,
         device: torch.device,
         dtype: torch.dtype,
-        kernels: Kernels,
     ) -> None:
         self._layers = layers
-        self._kernels = kernels
         self._dtypes = {dtype, torch.float32}
-        self._vectors: dict[torch.dtype, torch.Tensor] = {}
-        self.loaded: str | None = None
+        self._vectors: Vectors = {}
+        self._loaded: str | None = None
 
         @lru_cache(_NUM_CACHED_BLOCKS)
         def exact(block_hash: str | None) -> torch.Tensor:
@@ -165,21 +162,25 @@ class Reflections:
 
         self._exact = exact
 
-    def load(self, block_hash: str | None) -> None:
-        """Load a block hash's vectors. None loads zeros, which change no output."""
+    def vectors(self, block_hash: str | None) -> Vectors:
+        """A block hash's vectors. None gives zeros, which change no output."""
+        exact = self._exact(block_hash)
+        return {dtype: exact.to(dtype, copy=True) for dtype in self._dtypes}
+
+    def load(self, block_hash: str | None) -> Vectors:
+        """The same, at the fixed addresses."""
         if not self._vectors:
-            exact = self._exact(block_hash)
-            self._vectors = {d: exact.to(d, copy=True) for d in self._dtypes}
-        elif block_hash != self.loaded:
+            self._vectors = self.vectors(block_hash)
+        elif block_hash != self._loaded:
             for table in self._vectors.values():
                 table.copy_(self._exact(block_hash))
-        self.loaded = block_hash
+        self._loaded = block_hash
+        return self._vectors
 
     @contextmanager
-    def applied(self, block_hash: str | None) -> Iterator[None]:
+    def applied(self, vectors: Vectors, kernels: Kernels) -> Iterator[None]:
         """Hook the layers for one forward pass. Chat steps run without hooks."""
-        self.load(block_hash)
-        step = _Step(self._kernels, self._vectors)
+        step = _Step(kernels, vectors)
         get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
         with ExitStack() as hooks:
             for row, layer in enumerate(self._layers.values()):

@@ -38,6 +38,7 @@ def _takes_logits(runner: MoERunner) -> bool:
 @dataclass
 class _Step:
     gates: "Gates"
+    kernels: Kernels
     hashes: torch.Tensor
     """`[tokens, gates]`. A hash modulo the number of experts is the first expert."""
     called: list[int] = field(default_factory=list)
@@ -49,7 +50,7 @@ def _seeded(logits: torch.Tensor, gate: int | None = None) -> torch.Tensor:
         return logits
     if gate is None:
         gate = len(step.called) % len(step.gates)
-    seeded = step.gates.logits(gate, step.hashes[:, gate], logits)
+    seeded = step.gates.logits(gate, step.hashes[:, gate], logits, step.kernels)
     # `Gates.applied` raises later, as here it would leave the shared experts half-run.
     if seeded is None:
         return logits
@@ -77,7 +78,7 @@ def _route(gate: int, logits: torch.Tensor) -> torch.Tensor:
 class Gates:
     """This rank's gates in order, without those that route by token id."""
 
-    def __init__(self, layers: Iterable[nn.Module], device: torch.device) -> None:
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
         self._runners: list[MoERunner] = []
         self.obstacle = ""
         """Why some of this rank's experts cannot be given seeded routing, or ""."""
@@ -92,13 +93,17 @@ class Gates:
                     isinstance(inner, MoERunner) for inner in module.modules()
                 ):
                     self.obstacle = f"the gate of {type(module).__name__} is not found"
-        self._kernels = Kernels.for_device(device)
 
     def __len__(self) -> int:
         return len(self._runners)
 
+    def sizes(self) -> list[tuple[int, int]]:
+        """For each gate, its number of experts and how many of them it picks."""
+        configs = (runner.moe_config for runner in self._runners)
+        return [(each.num_logical_experts, each.experts_per_token) for each in configs]
+
     def logits(
-        self, gate: int, hashes: torch.Tensor, own: torch.Tensor
+        self, gate: int, hashes: torch.Tensor, own: torch.Tensor, kernels: Kernels
     ) -> torch.Tensor | None:
         """The seeded logits, or None unless `own` has a row for each token."""
         runner = self._runners[gate]
@@ -110,12 +115,12 @@ class Gates:
         fused: Any = runner.gate if runner._fse_fuse_gate else None
         width = own.shape[-1] if fused is None else len(fused.weight)
         top_k = runner.moe_config.experts_per_token
-        return self._kernels.route(own, hashes, width, top_k)
+        return kernels.route(own, hashes, width, top_k)
 
     @contextmanager
-    def applied(self, hashes: torch.Tensor | None) -> Iterator[None]:
+    def applied(self, hashes: torch.Tensor | None, kernels: Kernels) -> Iterator[None]:
         """Hook the gates for one PoC step. Without `hashes` they keep their logits."""
-        step = None if hashes is None else _Step(self, hashes)
+        step = None if hashes is None else _Step(self, kernels, hashes)
         get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
         for gate, runner in enumerate(self._runners):
             vars(runner)["poc_route"] = partial(_route, gate)

@@ -8,8 +8,9 @@ which kind runs, and `waves` which nonces.
 
 import time
 from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
@@ -30,6 +31,9 @@ from vllm.v1.request import Request
 
 logger = init_logger(__name__)
 
+# Busy chat leaves the self-check this much of the time, so that it ends on any host.
+_PROBE_SHARE = 0.02
+
 
 def _nonce(request: Request) -> NonceParams:
     assert request.poc is not None
@@ -39,19 +43,21 @@ def _nonce(request: Request) -> NonceParams:
 class PocScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._waiting_nonces: OrderedDict[str, Request] = OrderedDict()
+        self._held_probes: dict[str, Request] = {}
         self._in_step = False
         super().__init__(*args, **kwargs)
-        config = PocConfig.of(self.vllm_config)
+        config = self._config = PocConfig.of(self.vllm_config)
         self._waves = Waves(
             self.vllm_config, self.kv_cache_manager, self.max_num_active_reqs
         )
         self._step_policy = StepPolicy(config.guaranteed_share)
-        # Launch times of unfinished steps, and whether both kinds wanted each.
-        self._launches: deque[tuple[float, bool]] = deque()
+        # Launch times of unfinished steps, whether both kinds wanted each, and whether
+        # it counts in PoC's metrics.
+        self._launches: deque[tuple[float, bool, bool]] = deque()
         self._last_finish = 0.0
         self._poc_had_engine = False
-        self._num_nonces = 0
-        self._step_keys: Counter[tuple[str, int | None]] = Counter()
+        self._num_nonces = self._num_probes = 0
+        self._step_keys: Counter[Hashable] = Counter()
         self._ended: dict[str, list[int]] = {}
         self._counts: Counter[str] = Counter()
         logger.info(
@@ -62,9 +68,13 @@ class PocScheduler(Scheduler):
         demand = self._demand()
         if not demand.poc:
             self._step_policy.forgive()
-        poc = self._step_policy.poc_goes(demand)
+        share = self._config.guaranteed_share
+        only_probes = self._num_nonces == self._num_probes
+        self._step_policy.share = min(share, _PROBE_SHARE) if only_probes else share
+        poc, counted = self._step_policy.poc_goes(demand), False
         if poc:
-            output = self._schedule_nonces()
+            leader, plan = self._plan()
+            output, counted = self._schedule_nonces(plan), not leader.way.is_probe
         else:
             with self._chat_view():
                 output = super().schedule(throttle_prefills)
@@ -72,17 +82,16 @@ class PocScheduler(Scheduler):
         empty = not output.total_num_scheduled_tokens
         self._step_policy.launched(demand, poc, empty)
         if not empty:
-            if poc:
+            if counted:
                 self._counts["steps"] += 1
                 self._counts["steps_overlapped"] += bool(self._launches)
-            elif self._poc_had_engine and demand.poc:
+            elif not poc and self._poc_had_engine and demand.poc:
                 self._counts["yields"] += 1
-            self._launches.append((time.monotonic(), demand.contested))
-            self._poc_had_engine = poc
+            self._launches.append((time.monotonic(), demand.contested, counted))
+            self._poc_had_engine = counted
         return output
 
-    def _schedule_nonces(self) -> SchedulerOutput:
-        plan = self._plan()
+    def _schedule_nonces(self, plan: Plan) -> SchedulerOutput:
         with self._poc_view(plan):
             output = super().schedule()
         if plan.pauses_decoding and not output.total_num_scheduled_tokens:
@@ -97,14 +106,14 @@ class PocScheduler(Scheduler):
     ) -> dict[int, EngineCoreOutputs]:
         is_poc = scheduler_output.poc is not None
         if scheduler_output.total_num_scheduled_tokens:
-            launch, contested = self._launches.popleft()
+            launch, contested, counted = self._launches.popleft()
             now = time.monotonic()
             if contested:
                 # Steps overlap under async scheduling; count each moment once.
                 seconds = now - max(launch, self._last_finish)
                 self._step_policy.charge(is_poc, seconds)
             self._last_finish = now
-            if is_poc:
+            if counted:
                 graph = model_runner_output.cudagraph_stats
                 self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1
         self._ended.clear()
@@ -203,7 +212,8 @@ class PocScheduler(Scheduler):
             self.running.remove(victim)
             self._preempt_request(victim, time.monotonic())
 
-    def _plan(self) -> Plan:
+    def _plan(self) -> tuple[NonceParams, Plan]:
+        """The next PoC step, and a nonce that stands for all those in it."""
         running = self.running
         if len(self.requests) > self._num_nonces:
             running = [request for request in running if request.poc is not None]
@@ -222,9 +232,13 @@ class PocScheduler(Scheduler):
             # the running ones end, or a round would keep it out for ever.
             if _nonce(oldest).step_key != key:
                 waiting, oldest = (), leader
-        if _nonce(leader).chain:
-            return self._waves.plan_decode(running, waiting, oldest)
-        return self._waves.plan_prefill(running, waiting)
+        nonce = _nonce(leader)
+        if nonce.chain:
+            plan = self._waves.plan_decode(running, waiting, oldest)
+        else:
+            plan = self._waves.plan_prefill(running, waiting)
+        most = self._config.tokens_on(nonce.way.path)
+        return nonce, replace(plan, num_tokens=min(plan.num_tokens, most))
 
     @contextmanager
     def _poc_view(self, plan: Plan) -> Iterator[None]:
@@ -249,10 +263,20 @@ class PocScheduler(Scheduler):
     def _enqueue_waiting_request(self, request: Request) -> None:
         if request.poc is None:
             super()._enqueue_waiting_request(request)
+        elif not request.poc.way.is_probe:
+            self._enqueue_nonce(request)
         else:
-            self._waiting_nonces[request.request_id] = request
-            self._num_nonces += 1
-            self._step_keys[request.poc.step_key] += 1
+            self._held_probes[request.request_id] = request
+            if not request.poc.awaits_next:
+                for probe in self._held_probes.values():
+                    self._enqueue_nonce(probe)
+                self._held_probes.clear()
+
+    def _enqueue_nonce(self, request: Request) -> None:
+        self._waiting_nonces[request.request_id] = request
+        self._num_nonces += 1
+        self._num_probes += _nonce(request).way.is_probe
+        self._step_keys[_nonce(request).step_key] += 1
 
     def _preempt_request(
         self, request: Request, timestamp: float, drop_stale_output: bool = False
@@ -261,7 +285,7 @@ class PocScheduler(Scheduler):
         super()._preempt_request(request, timestamp, drop_stale_output)
         if request.poc is not None:
             self._num_preempted_reqs = num_preempted_chat
-            self._counts["preemptions"] += 1
+            self._counts["preemptions"] += not request.poc.way.is_probe
             self._waves.is_full = True
             self.waiting.remove_request(request)
             self._waiting_nonces[request.request_id] = request
@@ -270,9 +294,11 @@ class PocScheduler(Scheduler):
     def _free_request(
         self, request: Request, delay_free_blocks: bool = False
     ) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
-        if request.poc is not None:
+        was_held = self._held_probes.pop(request.request_id, None) is not None
+        if request.poc is not None and not was_held:
             self._waiting_nonces.pop(request.request_id, None)
             self._num_nonces -= 1
+            self._num_probes -= request.poc.way.is_probe
             self._step_keys -= Counter([request.poc.step_key])
             self._ended[request.request_id] = list(request.output_token_ids)
             self._waves.is_full = False

@@ -38,7 +38,7 @@ class Step:
         self._slots, self._batch, self._kernels = slots, batch, kernels
         owners, counts = batch.idx_mapping_np, batch.num_scheduled_tokens
         self.leader = slots.nonces[int(owners[0])]
-        """One nonce that stands for all, as they share block hash, scheme and k_dim."""
+        """One nonce that stands for all, as they share a `step_key`."""
         self._starts = batch.query_start_loc_np[: len(owners)]
         self._owners = np.repeat(owners, counts)
         shifts = np.repeat(batch.num_computed_tokens_np - self._starts, counts)
@@ -57,6 +57,10 @@ class Step:
             self._kernels.fill_normal(embeddings, self._prompts(embeddings.shape[1]))
         table, points = self._slots.upload(rows), self._batch.input_ids
         self._kernels.feed(*inputs, table, points, self._slots.seeds, vocab_size)
+        if self.leader.way.is_blank and inputs.routes is not None:
+            inputs.routes.zero_()
+        if self.leader.way.is_nudged and embeddings is not None:
+            embeddings[:, ::4] *= 1 + torch.finfo(embeddings.dtype).eps
 
     def _prompts(self, width: int) -> list[Span]:
         """The parts of the nonces' prompts that lie in this step."""

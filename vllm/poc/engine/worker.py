@@ -1,12 +1,12 @@
 """A PoC step on a worker: make the inputs, run the model, turn its states into results.
 
-The same class serves the GPU and the CPU model runner. Nothing in a step waits for the
-device.
+The same class serves the GPU and the CPU model runner. A step takes the path that its
+nonces name, and only on the plain path does it ever wait for the device.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakKeyDictionary
 
@@ -14,22 +14,29 @@ import numpy as np
 import torch
 
 from vllm.compilation.cuda_graph import CUDAGraphStat
+from vllm.config import CUDAGraphMode
 from vllm.config.poc import MAX_DECODE_STEPS, MAX_K_DIM, PocConfig
-from vllm.distributed import get_pp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.forward_context import get_forward_context
 from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.poc import chain
-from vllm.poc.engine.compiled import compile_for_poc
+from vllm.poc.engine import compiled
 from vllm.poc.engine.graphs import PocGraphs
-from vllm.poc.engine.reflections import Reflections, find_layers, reflects_in_prefill
+from vllm.poc.engine.kernel_check import KernelCheck, Sizes
+from vllm.poc.engine.reflections import (
+    Reflections,
+    Vectors,
+    find_layers,
+    reflects_in_prefill,
+)
 from vllm.poc.engine.refusals import check_model
 from vllm.poc.engine.routing import Gates, MissedGateError
 from vllm.poc.engine.slots import Slots
 from vllm.poc.engine.step import Inputs, Step
-from vllm.poc.kernels import Kernels
+from vllm.poc.kernels import TWINS, Kernels
 from vllm.utils import torch_utils
-from vllm.v1.nonce import ChainParams, NonceParams
+from vllm.v1.nonce import ChainParams, NonceParams, Path, Way
 from vllm.v1.outputs import LogprobsTensors
 from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
@@ -57,22 +64,26 @@ class PocWorker:
         check_model(model)
         layers = find_layers(model, config.get_total_num_hidden_layers())
         self._reflections = Reflections(
-            layers, self._hidden_size, runner.device, self._dtype, self._kernels
+            layers, self._hidden_size, runner.device, self._dtype
         )
         self._reflects_in_prefill = reflects_in_prefill(model)
-        self._gates = Gates(layers.values(), runner.device)
+        self._gates = Gates(layers.values())
         self._shortcuts = [m for m in model.modules() if _SHORTCUT in vars(m)]
         self._reads_token_ids = requires_raw_input_tokens(model)
         self._stage = get_pp_group().rank_in_group
         self._config = PocConfig.of(runner.vllm_config)
-        self._compiled = self._config.compile and compile_for_poc(
-            model, layers.values()
+        self._fastest = Path(self._config.path)
+        self._compiled = (
+            self._config.compile
+            and self._fastest is Path.FAST
+            and compiled.compile_for_poc(model, layers.values())
         )
         # The key is chat's graph manager, so ours are freed when the runner frees that.
         self._graphs: WeakKeyDictionary[Any, PocGraphs] = WeakKeyDictionary()
         self._arrivals: dict[str, NonceParams] | None = None
         self._trial: NonceParams | None = None
         self._step: Step
+        self._way = Way()
         self.graph_stats: CUDAGraphStat | None = None
         """Statistics of the CUDA graph that ran the last step, if one did."""
         logger.info(
@@ -107,37 +118,69 @@ class PocWorker:
         """Whether the current step is PoC's."""
         return self._arrivals is not None
 
+    @property
+    def is_eager(self) -> bool:
+        """Whether the current step must have no CUDA graph, and no padding for one."""
+        return self.active and self._way.path is not Path.FAST
+
     def survey(self) -> dict[str, Any]:
-        """What the API server must know of this rank to serve the decode scheme."""
+        """What the API server must know of this rank."""
+        graphs = self._current_graphs()
         return {
             "stage": self._stage,
             "num_gates": len(self._gates),
             "obstacle": self._gates.obstacle,
+            "graphs": {} if graphs is None else graphs.largest(),
         }
+
+    @torch.inference_mode()
+    def wrong_kernels(self) -> list[str]:
+        """The kernels that disagree with their twins on this rank."""
+        runner = self._runner
+        sizes = Sizes(
+            self._config.step_tokens,
+            self._hidden_size,
+            self._dtype,
+            getattr(runner.model_config.hf_text_config, "hc_mult", None) or 1,
+            runner.vocab_size,
+            self._gates.sizes(),
+        )
+        return KernelCheck(self._kernels, sizes, self._slots).wrong_kernels()
 
     def begin_step(self, step: "SchedulerOutput") -> bool:
         self._arrivals = step.poc if self._trial is None else {}
+        if self._arrivals is not None:
+            self._way = (self._trial or self._any_nonce(step)).way
         return self.active
+
+    def _any_nonce(self, step: "SchedulerOutput") -> NonceParams:
+        if step.poc:
+            return next(iter(step.poc.values()))
+        name = next(iter(step.num_scheduled_tokens))
+        return self._slots.nonces[self._runner.req_states.req_id_to_index[name]]
 
     @torch.inference_mode()
     def profile(self) -> None:
         """Run full steps at start-up to test the model, compile it and size memory."""
-        runner = self._runner
-        # A graph that was traced with a single token would be fixed to that size.
-        num_tokens = min(max(2, self._config.step_tokens), runner.max_num_tokens)
-        if not runner.scheduler_config.enable_chunked_prefill:
-            num_tokens = runner.max_num_tokens
-        k_dim = min(MAX_K_DIM, self._hidden_size)
-        self._try(NonceParams("", num_tokens, [0], 0, 0, [0] * (k_dim - 1)), num_tokens)
+        runner, way = self._runner, Way(self._fastest)
+        rotation = [0] * (min(MAX_K_DIM, self._hidden_size) - 1)
+        # Any step may come to be a plain one, so a GPU must have the memory for it.
+        spare = [] if runner.device.type == "cpu" else [Path.PLAIN]
+        for path in dict.fromkeys([*spare, self._fastest]):
+            # A graph that was traced with a single token would be fixed to that size.
+            size = min(max(2, self._config.tokens_on(path)), runner.max_num_tokens)
+            if not runner.scheduler_config.enable_chunked_prefill:
+                size = runner.max_num_tokens
+            self._try(NonceParams("", size, [0], 0, 0, rotation, way=Way(path)), size)
         if self._hidden_size < chain.SPHERE_DIM:
             return
         routes = [bytes(4 * len(self._gates))] * (self._stage + 1)
-        nonce = NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes))
+        nonce = NonceParams("", 1, [0], 0, 0, [], ChainParams(1, routes), way)
         # A gate can be missed at one size only: a model may shard a large batch's
         # tokens, or have a separate path for a small one.
-        for size in (num_tokens, 1) if self._gates else (1,):
+        for num_tokens in (size, 1) if self._gates else (1,):
             try:
-                self._try(nonce, size)
+                self._try(nonce, num_tokens)
             except MissedGateError as error:
                 self._gates.obstacle = str(error)
 
@@ -154,10 +197,17 @@ class PocWorker:
 
     def capture(self) -> None:
         """Capture a graph beside each one that the runner has just captured."""
-        self._reflections.load(None)
+        if self._fastest is not Path.FAST:
+            return
+        call = partial(self._call, vectors=self._reflections.load(None), way=Way())
         self._graphs[self._runner.cudagraph_manager] = PocGraphs(
-            self._runner, self._call, self._make_inputs, self._compiled
+            self._runner, call, self._make_inputs, self._compiled
         )
+
+    def _current_graphs(self) -> PocGraphs | None:
+        # The CPU runner has no manager.
+        manager = getattr(self._runner, "cudagraph_manager", None)
+        return None if manager is None else self._graphs.get(manager)
 
     def forward(
         self,
@@ -166,26 +216,33 @@ class PocWorker:
         shape: "BatchExecutionDescriptor | None" = None,
     ) -> Any:
         step = self._step = self._plan(batch)
-        decodes = step.leader.chain is not None
-        reflects = decodes or self._reflects_in_prefill
-        self._reflections.load(step.leader.block_hash if reflects else None)
-        runner, size = self._runner, batch.num_tokens_after_padding
+        runner, size, way = self._runner, batch.num_tokens_after_padding, self._way
+        decodes, is_fast = step.leader.chain is not None, way.path is Path.FAST
+        reflects = (decodes or self._reflects_in_prefill) and not way.is_blank
+        # The other paths must not depend on the tensors that the graphs read.
+        make = self._reflections.load if is_fast else self._reflections.vectors
+        vectors = make(step.leader.block_hash if reflects else None)
 
-        if shape is not None and runner.cudagraph_manager is not None:
-            graphs = self._graphs.get(runner.cudagraph_manager)
-            if graphs is not None and shape in graphs:
-                step.feed(graphs.inputs.first(size), runner.vocab_size)
-                self.graph_stats = make_cudagraph_stats(shape, batch.num_tokens)
-                return graphs.replay(shape, model_inputs)
+        graphs = self._current_graphs() if is_fast and not way.skips_graphs else None
+        if graphs is not None and shape is not None and shape in graphs:
+            step.feed(graphs.inputs.first(size), runner.vocab_size)
+            self.graph_stats = make_cudagraph_stats(shape, batch.num_tokens)
+            return graphs.replay(shape, model_inputs)
 
-        # Without a CUDA graph, hooks that would change nothing can be left out.
         self.graph_stats = None
+        get_forward_context().cudagraph_runtime_mode = CUDAGraphMode.NONE
         inputs = self._make_inputs(size)
         step.feed(inputs, runner.vocab_size)
-        inputs = inputs if decodes else inputs._replace(routes=None)
+        # Hooks that would change nothing are left out, unless this stands for a graph.
+        if not (decodes or way.skips_graphs):
+            inputs = inputs._replace(routes=None)
+        hooked = reflects or way.skips_graphs or (is_fast and self._compiled)
         return self._call(
-            runner.model, model_inputs, inputs, reflects or self._compiled
+            runner.model, model_inputs, inputs, vectors if hooked else None, way
         )
+
+    def _kernels_of(self, way: Way) -> Kernels:
+        return TWINS if way.path is Path.PLAIN else self._kernels
 
     def _plan(self, batch: "InputBatch") -> Step:
         arrivals = self._arrivals
@@ -194,7 +251,7 @@ class PocWorker:
         if arrivals:
             slots = dict(zip(batch.req_ids, batch.idx_mapping_np.tolist(), strict=True))
             self._slots.admit({slots[name]: nonce for name, nonce in arrivals.items()})
-        return Step(self._slots, batch, self._kernels)
+        return Step(self._slots, batch, self._kernels_of(self._way))
 
     def _make_inputs(self, num_tokens: int) -> Inputs:
         def make(wanted: bool, dtype: torch.dtype, *shape: int) -> torch.Tensor | None:
@@ -214,17 +271,21 @@ class PocWorker:
         model: Callable[..., Any],
         model_inputs: dict[str, Any],
         inputs: Inputs,
-        reflects: bool = True,
+        vectors: Vectors | None,
+        way: Way,
     ) -> Any:
         get_forward_context().skip_compiled = True  # Chat's graph has no reflections.
+        if way.path is Path.FAST:
+            compiled.use_in_this_step()
+        kernels = self._kernels_of(way)
         ours = {"input_ids": inputs.token_ids, "inputs_embeds": inputs.embeddings}
         with ExitStack() as stack:
             for module in self._shortcuts:
                 stack.callback(setattr, module, _SHORTCUT, getattr(module, _SHORTCUT))
                 setattr(module, _SHORTCUT, None)
-            if reflects:
-                stack.enter_context(self._reflections.applied(self._reflections.loaded))
-            stack.enter_context(self._gates.applied(inputs.routes))
+            if vectors is not None:
+                stack.enter_context(self._reflections.applied(vectors, kernels))
+            stack.enter_context(self._gates.applied(inputs.routes, kernels))
             return model(**model_inputs | ours)
 
     def sample(
@@ -257,7 +318,12 @@ class PocWorker:
 
     def _head(self, hidden: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         if self._step.leader.chain:
-            return self._step.points(hidden, self._codebook)
+            points, margins = self._step.points(hidden, self._codebook)
+            # The ranks' states can differ by a rounding, and with them a point that
+            # nearly ties. All go on from the first rank's, which is the one reported.
+            # The bits travel as floats, which every kind of communicator takes.
+            gathered = get_tp_group().all_gather(points.view(torch.float32), 0)
+            return gathered.view(points.dtype)[: len(points)], margins
         vectors = self._step.vectors(hidden)
         return vectors.new_zeros(len(vectors), dtype=torch.int64), vectors
 

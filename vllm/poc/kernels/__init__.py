@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 
 from vllm.poc.chain import SPHERE_DIM
+from vllm.poc.kernels import twins
 from vllm.poc.spans import Span
 from vllm.poc.tables import Fed, Scored, Seed
 
@@ -209,3 +210,6 @@ class Kernels:
             tokens, margins, hidden.contiguous(), scored, points, seeds, codebook
         )
         return tokens
+
+
+TWINS = Kernels(twins, "plain torch")

@@ -7,21 +7,24 @@ import torch
 
 from vllm.poc import chain, projection
 from vllm.poc.chain import Salt
-from vllm.poc.gpu_random import mix, normal
+from vllm.poc.gpu_random import mix, normal, normal_part
 from vllm.poc.spans import Span
 from vllm.poc.tables import KEEP_LOGITS, Seed
 
 SUM_WIDTH = 256
-# This bounds memory, since `pick` makes an int64 hash for every dimension of every row.
+# These bound memory, since there is an int64 hash for every dimension of every row.
 ROWS_SCORED_AT_ONCE = 1024
+NORMALS_AT_ONCE = 1 << 22
 # The CPU flavour runs the twin `route` for every gate of every decode step.
 _routing_table = cache(chain.routing_table)
 
 
 def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:
     for seed, length, begin, end, offset in spans:
-        values = normal(torch.tensor(seed, device=out.device), length)
-        out.view(-1)[offset : offset + end - begin] = values[begin:end]
+        for start in range(begin, end, NORMALS_AT_ONCE):
+            part = range(start, min(start + NORMALS_AT_ONCE, end))
+            values = normal_part(torch.tensor(seed, device=out.device), length, part)
+            out.view(-1)[offset + start - begin :][: len(part)] = values
 
 
 def fill_rows(out: torch.Tensor, rows: torch.Tensor, seeds: torch.Tensor) -> None:

@@ -8,21 +8,19 @@ threshold is run again step by step.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from vllm.poc.chain import NUM_POINTS
-from vllm.poc.service.challenges import Challenge, DecodeChallenge
-from vllm.poc.service.errors import NotFiniteError
-from vllm.poc.validation import StatTest, tally
+from vllm.poc.service.challenges import DecodeChallenge
+from vllm.poc.service.confirmation import Compute
+from vllm.poc.validation import StatTest, Verdict, tally
+from vllm.v1.nonce import Path, Way
 
 IMPOSSIBLE_MARGIN = 2.0
-
-Compute = Callable[[Challenge, list[int]], Awaitable[np.ndarray]]
-"""Gives a row per nonce, of NaN where the model's state was not finite."""
 
 
 def _evidence(
@@ -65,49 +63,59 @@ class Claims:
         return claims
 
 
-def _verdict(
-    claims: Claims, margins: Mapping[int, np.ndarray], test: StatTest
-) -> dict[str, Any]:
-    evidence = dict(claims.settled)
-    for nonce, row in margins.items():
-        if np.isfinite(row).all():
-            worst = float(row.max())
-            evidence[nonce] = _evidence(
-                nonce,
-                int((row > 0).sum()),
-                len(row),
-                worst,
-                worst > test.dist_threshold,
-            )
-    if not evidence:
-        raise NotFiniteError("the model gave no finite score for any of the nonces")
-    per_nonce = [evidence[nonce] for nonce in claims.nonces if nonce in evidence]
-    scorable = np.array([nonce in evidence for nonce in claims.nonces])
-    mismatch = np.zeros_like(scorable)
-    mismatch[scorable] = [each["mismatch"] for each in per_nonce]
-    verdict = tally(claims.nonces, scorable, mismatch, test)
-    return vars(verdict) | {"per_nonce": per_nonce}
+class Margins:
+    """The evidence on each claimed trajectory, as far as it has been run."""
 
+    def __init__(
+        self,
+        challenge: DecodeChallenge,
+        claims: Claims,
+        test: StatTest,
+        compute: Compute,
+        recheck_within: float | None,
+    ) -> None:
+        """A nonce is run again if its largest margin in one pass is within
+        `recheck_within` of the threshold. With None, all run step by step only.
+        """
+        self._compute, self._recheck_within = compute, recheck_within
+        self._challenge = replace(challenge, claims=claims.points)
+        self._claims, self._test = claims, test
+        self._evidence = dict(claims.settled)
+        self.unconfirmed = set(claims.points)
 
-async def audit(
-    challenge: DecodeChallenge,
-    claims: Claims,
-    test: StatTest,
-    compute: Compute,
-    recheck_within: float | None,
-) -> dict[str, Any]:
-    """Validate `claims`, and return the verdict.
+    async def run(self) -> Verdict:
+        doubtful = list(self._claims.points)
+        if (within := self._recheck_within) is not None:
+            challenge = replace(self._challenge, one_pass=True)
+            rows = await self._compute(challenge, doubtful)
+            await asyncio.to_thread(self._note, doubtful, rows)
+            clear = abs(rows.max(-1) - self._test.dist_threshold) > within
+            doubtful = [n for n, sure in zip(doubtful, clear, strict=True) if not sure]
+        return await self.run_on(self._challenge.way.path, doubtful)
 
-    A nonce is run again if its largest margin is within `recheck_within` of the
-    threshold. With None, every nonce runs step by step only.
-    """
-    challenge = replace(challenge, claims=claims.points)
-    doubtful = list(claims.points)
-    margins: dict[int, np.ndarray] = {}
-    if recheck_within is not None:
-        rows = await compute(replace(challenge, one_pass=True), doubtful)
-        margins.update(zip(doubtful, rows, strict=True))
-        clear = abs(rows.max(-1) - test.dist_threshold) > recheck_within
-        doubtful = [n for n, sure in zip(doubtful, clear, strict=True) if not sure]
-    margins.update(zip(doubtful, await compute(challenge, doubtful), strict=True))
-    return await asyncio.to_thread(_verdict, claims, margins, test)
+    async def run_on(self, path: Path, nonces: list[int]) -> Verdict:
+        rows = await self._compute(replace(self._challenge, way=Way(path)), nonces)
+        if path is Path.PLAIN:
+            self.unconfirmed.difference_update(nonces)
+        await asyncio.to_thread(self._note, nonces, rows)
+        return await asyncio.to_thread(self._verdict)
+
+    def _note(self, nonces: list[int], margins: np.ndarray) -> None:
+        for nonce, row in zip(nonces, margins, strict=True):
+            self._evidence.pop(nonce, None)
+            if np.isfinite(row).all():
+                worst = float(row.max())
+                is_beyond = worst > self._test.dist_threshold
+                self._evidence[nonce] = _evidence(
+                    nonce, int((row > 0).sum()), len(row), worst, is_beyond
+                )
+
+    def per_nonce(self) -> list[dict[str, Any]]:
+        return [self._evidence[n] for n in self._claims.nonces if n in self._evidence]
+
+    def _verdict(self) -> Verdict:
+        nonces = self._claims.nonces
+        scorable = np.array([nonce in self._evidence for nonce in nonces])
+        mismatch = np.zeros_like(scorable)
+        mismatch[scorable] = [each["mismatch"] for each in self.per_nonce()]
+        return tally(nonces, scorable, mismatch, self._test)

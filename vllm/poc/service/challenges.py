@@ -3,6 +3,8 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import ClassVar
 
 import numpy as np
 
@@ -11,9 +13,14 @@ from vllm.poc.chain import NUM_POINTS
 from vllm.poc.service.schemas import WorkRequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
-from vllm.v1.nonce import ChainParams, NonceParams
+from vllm.v1.nonce import ChainParams, NonceParams, Way
 
 PLACEHOLDER_TOKEN = 0
+
+
+class Scheme(StrEnum):
+    PREFILL = "prefill"
+    DECODE = "decode"
 
 
 def _request(
@@ -28,6 +35,7 @@ def _request(
         sampling_params=SamplingParams(
             max_tokens=nonce.num_positions - len(prompt) + 1,
             temperature=0,
+            seed=0,  # Without one, it would use up a seed of chat's.
             logprobs=0,
             skip_reading_prefix_cache=True,
         ),
@@ -44,11 +52,14 @@ def _request(
 class Challenge:
     """The prefill scheme: everything but the nonce that decides a vector."""
 
+    scheme: ClassVar = Scheme.PREFILL
+
     block_hash: str
     public_key: str
     seq_len: int
     k_dim: int
     stronger_rng: bool = False
+    way: Way = field(default_factory=Way)
 
     @staticmethod
     def of(body: WorkRequest) -> "Challenge":
@@ -86,6 +97,7 @@ class Challenge:
             token_seed=seeds.token_seed(*identity),
             pick_seed=seeds.pick_seed(*identity, self.k_dim),
             rotation_seeds=seeds.rotation_seeds(*identity, self.k_dim),
+            way=self.way,
         )
         return _request(request_id, params)
 
@@ -100,6 +112,8 @@ class Challenge:
 @dataclass(frozen=True, kw_only=True)
 class DecodeChallenge(Challenge):
     """The decode scheme. A result is a nonce's points or, given `claims`, margins."""
+
+    scheme: ClassVar = Scheme.DECODE
 
     max_tokens: int
     claims: Mapping[int, bytes] = field(default_factory=dict)
@@ -141,6 +155,7 @@ class DecodeChallenge(Challenge):
             chain=ChainParams(
                 self.max_tokens, [part.tobytes() for part in by_stage], claimed
             ),
+            way=self.way,
         )
         return _request(request_id, params, claimed[:-1] if self.one_pass else b"")
 

@@ -1,4 +1,4 @@
-"""Whether this server can run the decode scheme, and how it validates that scheme.
+"""Whether this server can run the decode scheme.
 
 The scheme's mathematics is in `vllm.poc.chain`. Nothing here concerns chat's decoding.
 """
@@ -6,7 +6,6 @@ The scheme's mathematics is in `vllm.poc.chain`. Nothing here concerns chat's de
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
-from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
 from vllm.poc.chain import SPHERE_DIM
 from vllm.poc.service.errors import PocError
@@ -21,7 +20,7 @@ logger = init_logger(__name__)
 class Decoding:
     def __init__(self, config: "VllmConfig") -> None:
         self._config = config
-        self._obstacle = "the workers have not been asked for their gates"
+        self.obstacle = "the workers have not been asked for their gates"
         self.stage_gates: list[int] = []
         """The number of seeded MoE gates in each pipeline stage."""
 
@@ -37,15 +36,15 @@ class Decoding:
             obstacles.append("the model has experts, but no gate is found")
         if self._config.cache_config.kv_sharing_fast_prefill:
             obstacles.append("--kv-sharing-fast-prefill skips positions that it scores")
-        self._obstacle = next(filter(None, obstacles), "")
-        if self._obstacle:
-            logger.warning("PoC's decode scheme is refused: %s", self._obstacle)
+        self.obstacle = next(filter(None, obstacles), "")
+        if self.obstacle:
+            logger.warning("PoC's decode scheme is refused: %s", self.obstacle)
 
     def check(self, params: Params) -> None:
-        if self._obstacle:
+        if self.obstacle:
             raise PocError(
                 HTTPStatus.BAD_REQUEST,
-                f"params: this server cannot run the decode scheme: {self._obstacle}",
+                f"params: this server cannot run the decode scheme: {self.obstacle}",
             )
         limit = self._config.model_config.max_model_len
         if params.seq_len + params.max_tokens >= limit:
@@ -53,14 +52,3 @@ class Decoding:
                 HTTPStatus.BAD_REQUEST,
                 f"params: seq_len + max_tokens must be below max_model_len, {limit}",
             )
-
-    def recheck_within(self, threshold: float) -> float | None:
-        """How near `threshold` a one-pass margin needs a second run. None if stepwise.
-
-        It is a fraction of the threshold, because the network sets that by how far
-        honest hosts' rounding differs.
-        """
-        config = PocConfig.of(self._config)
-        if config.decode_validation == "stepwise":
-            return None
-        return config.decode_recheck * threshold

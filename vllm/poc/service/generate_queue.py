@@ -5,6 +5,7 @@ reply (`wait: true`) runs at once.
 """
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from functools import partial
 from http import HTTPStatus
 from typing import Any
@@ -20,7 +21,6 @@ from vllm.platforms import current_platform
 from vllm.poc.service.callbacks import JobCallbacks
 from vllm.poc.service.errors import ComputeError, PocError
 from vllm.poc.service.jobs import Job
-from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.urls import endpoint
 from vllm.poc.service.weights import ServedWeights
@@ -52,14 +52,14 @@ class GenerateQueue:
     def __init__(
         self,
         config: PocConfig,
-        manager: NonceManager,
+        run_job: Callable[[Job, asyncio.Event | None], Awaitable[Result]],
         callbacks: JobCallbacks,
         metrics: Metrics,
         no_round: asyncio.Event,
         weights: ServedWeights,
     ) -> None:
         self._config = config
-        self._manager = manager
+        self._run_job = run_job
         self._callbacks = callbacks
         self._metrics = metrics
         self._no_round = no_round
@@ -125,7 +125,7 @@ class GenerateQueue:
                     await may_submit.wait()
                 label = await self._weights.settle()
                 self._statuses[job.request_id] = "running"
-                return await job.run(self._manager, may_submit) | label
+                return await self._run_job(job, may_submit) | label
 
         def release(_: asyncio.Task[Result]) -> None:
             del self.tasks[job.request_id], self._statuses[job.request_id]

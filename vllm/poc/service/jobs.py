@@ -1,20 +1,29 @@
 """One `/generate` request: compute its nonces, then publish or judge them."""
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
 from yarl import URL
 
 from vllm.poc import artifacts
-from vllm.poc.service.audit import Claims, audit
-from vllm.poc.service.challenges import Challenge, DecodeChallenge
+from vllm.poc.service.audit import Claims, Margins
+from vllm.poc.service.challenges import Challenge, DecodeChallenge, Scheme
+from vllm.poc.service.confirmation import confirm
 from vllm.poc.service.errors import NotFiniteError
 from vllm.poc.service.manager import NonceManager
+from vllm.poc.service.paths import Paths
 from vllm.poc.service.schemas import GenerateRequest
-from vllm.poc.validation import StatTest, distances, judge
+from vllm.poc.service.vectors import Vectors
+from vllm.poc.validation import StatTest
 from vllm.utils import random_uuid
+
+
+def _nothing_finite() -> NotFiniteError:
+    return NotFiniteError("the model gave no finite result for any of the nonces")
 
 
 def _received(body: GenerateRequest) -> np.ndarray | Claims | None:
@@ -60,38 +69,43 @@ class Job:
         )
 
     async def run(
-        self, manager: NonceManager, may_submit: asyncio.Event | None
+        self,
+        manager: NonceManager,
+        paths: Paths,
+        may_submit: asyncio.Event | None,
+        on_doubt: Callable[[Scheme], None],
     ) -> dict[str, Any]:
-        async def compute(challenge: Challenge, nonces: list[int]) -> np.ndarray:
-            rows = {nonce: row for row, nonce in enumerate(nonces)}
-            results = np.full((len(rows), challenge.width), np.nan, np.float32)
-
-            def on_result(nonce: int, result: np.ndarray) -> None:
-                results[rows[nonce]] = result
-
-            await manager.run(challenge, nonces, on_result, self.batch_size, may_submit)
-            return results
-
-        if isinstance(self.received, Claims):
-            assert isinstance(self.challenge, DecodeChallenge)
-            within = manager.decoding.recheck_within(self.test.dist_threshold)
-            return await audit(
-                self.challenge, self.received, self.test, compute, within
-            )
-        results = await compute(self.challenge, self.nonces)
-        if not np.isfinite(results).any():
-            raise NotFiniteError(
-                "the model gave no finite vector for any of the nonces"
-            )
-        if self.received is None:
-            return await asyncio.to_thread(self._generated, results)
-        vectors = results.astype(artifacts.VECTOR_DTYPE)
-        self.distances.extend(distances(vectors, self.received).tolist())
-        return vars(
-            await asyncio.to_thread(
-                judge, self.nonces, vectors, self.received, self.test
-            )
+        """`on_doubt` is told if the plain path overturns what the current one found."""
+        compute = partial(
+            manager.compute, batch_size=self.batch_size, may_submit=may_submit
         )
+        challenge = paths.fit(self.challenge)
+        if self.received is None:
+            results = await compute(challenge, self.nonces)
+            if not np.isfinite(results).any():
+                raise _nothing_finite()
+            return await asyncio.to_thread(self._generated, results)
+
+        evidence: Vectors | Margins
+        if isinstance(self.received, Claims):
+            assert isinstance(challenge, DecodeChallenge)
+            within = paths.recheck_within(self.test.dist_threshold)
+            evidence = Margins(challenge, self.received, self.test, compute, within)
+        else:
+            evidence = Vectors(
+                challenge, self.nonces, self.received, self.test, compute
+            )
+        first = await evidence.run()
+        verdict = await confirm(first, evidence, self.test)
+        is_acquitted = first.fraud_detected and not verdict.fraud_detected
+        if is_acquitted or verdict.n_excluded < first.n_excluded:
+            on_doubt(challenge.scheme)
+        if not verdict.n_total:
+            raise _nothing_finite()
+        if isinstance(evidence, Margins):
+            return vars(verdict) | {"per_nonce": evidence.per_nonce()}
+        self.distances.extend(evidence.distances().tolist())
+        return vars(verdict)
 
     def _generated(self, results: np.ndarray) -> dict[str, Any]:
         published, excluded = [], []

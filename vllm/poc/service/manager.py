@@ -6,11 +6,12 @@ their ids, and a patch passes their outputs to `NonceManager.on_output`.
 """
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+import msgspec
 import numpy as np
 
 from vllm.config.poc import PocConfig
@@ -21,7 +22,7 @@ from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.metrics import Metrics
 from vllm.utils import random_uuid
 from vllm.utils.math_utils import cdiv, round_up
-from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -34,21 +35,45 @@ class _InFlight:
     inbox: asyncio.Queue[EngineCoreOutput | None]
 
 
+class _Table:
+    def __init__(self, nonces: Sequence[int], width: int) -> None:
+        self._row_of = {nonce: row for row, nonce in enumerate(nonces)}
+        self.rows = np.full((len(nonces), width), np.nan, np.float32)
+
+    def put(self, nonce: int, result: np.ndarray) -> None:
+        self.rows[self._row_of[nonce]] = result
+
+
 class NonceManager:
     def __init__(self, engine: "AsyncLLM", metrics: Metrics) -> None:
         self.decoding = Decoding(engine.vllm_config)
+        self.graphs: dict[str, int] = {}
+        """The tokens in PoC's largest CUDA graph of each kind."""
         self._engine = engine
+        self._core: Any = engine.engine_core
         self._config = PocConfig.of(engine.vllm_config)
         self._metrics = metrics
         self._in_flight: dict[str, _InFlight] = {}
         self._prefix = f"poc-{random_uuid()}"
         self._serials = count()
-        self.num_computed = 0
+        self.num_computed = self.num_non_finite = 0
         engine.output_processor.poc_listener = self
         # The handler ends when the engine dies or shuts down.
         assert engine.output_handler is not None
         self._handler = engine.output_handler
         self._handler.add_done_callback(self._on_engine_gone)
+
+    async def ask_ranks(self, method: str) -> list[Any]:
+        """Call a method of `PocWorker` on every rank of every replica."""
+        replicas = await self._core.call_utility_all_async(
+            "collective_rpc", "poc_rpc", None, (method,)
+        )
+        return [reply for ranks in replicas for reply in ranks]
+
+    async def survey(self) -> None:
+        surveys = await self.ask_ranks("survey")
+        self.decoding.learn(surveys)
+        self.graphs = surveys[0]["graphs"]
 
     def check_engine(self) -> None:
         if self._engine.errored or self._handler.done():
@@ -101,11 +126,55 @@ class NonceManager:
         may_submit: asyncio.Event | None = None,
     ) -> None:
         """Call `on_result` with each finite result. Cancelling aborts the nonces."""
-        remaining = iter(nonces)
         limit = self._num_in_flight(batch_size, challenge)
+        await self._run(challenge, nonces, on_result, limit, may_submit)
+
+    async def compute(
+        self,
+        challenge: Challenge,
+        nonces: Sequence[int],
+        batch_size: int | None = None,
+        may_submit: asyncio.Event | None = None,
+    ) -> np.ndarray:
+        """A row for each nonce, of NaN where its result was not finite."""
+        table = _Table(nonces, challenge.width)
+        await self.run(challenge, nonces, table.put, batch_size, may_submit)
+        return table.rows
+
+    async def probe(self, challenge: Challenge, nonces: Sequence[int]) -> np.ndarray:
+        """Such rows from each replica, in which all the nonces start together."""
+
+        async def on(replica: int) -> np.ndarray:
+            def place(request: EngineCoreRequest, nonce: int) -> None:
+                assert request.poc is not None
+                request.data_parallel_rank = replica
+                is_early = nonce != nonces[-1]
+                request.poc = msgspec.structs.replace(request.poc, awaits_next=is_early)
+
+            table = _Table(nonces, challenge.width)
+            await self._run(challenge, nonces, table.put, len(nonces), None, place)
+            return table.rows
+
+        replicas = range(len(self._core.engine_ranks_managed))
+        tasks = [asyncio.create_task(on(replica)) for replica in replicas]
+        try:
+            return np.stack(await asyncio.gather(*tasks))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _run(
+        self,
+        challenge: Challenge,
+        nonces: Iterable[int],
+        on_result: Callable[[int, np.ndarray], None],
+        limit: int,
+        may_submit: asyncio.Event | None,
+        place: Callable[[EngineCoreRequest, int], None] | None = None,
+    ) -> None:
+        remaining, stage_gates = iter(nonces), self.decoding.stage_gates
         inbox: asyncio.Queue[EngineCoreOutput | None] = asyncio.Queue()
         ours: set[str] = set()
-        core = self._engine.engine_core
         try:
             while True:
                 if may_submit is not None:
@@ -115,26 +184,30 @@ class NonceManager:
                     request_id = f"{self._prefix}-{next(self._serials)}"
                     ours.add(request_id)
                     self._in_flight[request_id] = _InFlight(nonce, inbox)
-                    await core.add_request_async(
-                        challenge.request(request_id, nonce, self.decoding.stage_gates)
-                    )
+                    request = challenge.request(request_id, nonce, stage_gates)
+                    if place is not None:
+                        place(request, nonce)
+                    await self._core.add_request_async(request)
                 if not ours:
                     return
                 if (output := await inbox.get()) is None:
                     self.check_engine()
-                else:
-                    ours.remove(output.request_id)
-                    ended = self._in_flight.pop(output.request_id)
-                    result = self._result(challenge, ended, output)
-                    if np.isfinite(result).all():
-                        on_result(ended.nonce, result)
-                    else:
-                        self._metrics.non_finite.inc()
+                    continue
+                ours.remove(output.request_id)
+                ended = self._in_flight.pop(output.request_id)
+                result = self._result(challenge, ended, output)
+                if is_finite := np.isfinite(result).all():
+                    on_result(ended.nonce, result)
+                if not challenge.way.is_probe:
+                    self.num_computed += 1
+                    self.num_non_finite += not is_finite
+                    self._metrics.nonces.inc()
+                    self._metrics.non_finite.inc(not is_finite)
         finally:
             for request_id in ours:
                 del self._in_flight[request_id]
             if not self._handler.done():
-                await core.abort_requests_async(list(ours))
+                await self._core.abort_requests_async(list(ours))
 
     def _result(
         self, challenge: Challenge, ended: _InFlight, output: EngineCoreOutput
@@ -151,6 +224,4 @@ class NonceManager:
             raise ComputeError(
                 "a rank ran a nonce as chat: every node needs --enable-poc"
             )
-        self.num_computed += 1
-        self._metrics.nonces.inc()
         return challenge.result(output.new_token_ids, logprobs)

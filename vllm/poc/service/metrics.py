@@ -1,10 +1,12 @@
 """PoC's Prometheus metrics."""
 
 from enum import StrEnum
+from itertools import product
 
-from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge
+from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
-from vllm.poc.service.votes import Votes
+from vllm.poc.service.challenges import Scheme
+from vllm.poc.service.votes import DISTANCES, MARGINS, Votes
 
 
 class DropReason(StrEnum):
@@ -20,8 +22,13 @@ class Metrics:
         def counter(name: str, text: str, *labels: str) -> Counter:
             return Counter(f"vllm:poc_{name}", text, labels, registry=registry)
 
-        def gauge(name: str, text: str) -> Gauge:
-            return Gauge(f"vllm:poc_{name}", text, registry=registry)
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(f"vllm:poc_{name}", text, labels, registry=registry)
+
+        def histogram(name: str, text: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(
+                f"vllm:poc_{name}", text, registry=registry, buckets=buckets
+            )
 
         self.nonces = counter("nonces", "Nonces computed, for rounds and jobs.")
         self.non_finite = counter(
@@ -42,6 +49,18 @@ class Metrics:
         by_graph = counter("graph_steps", "PoC steps, by the CUDA graph used.", "graph")
         for mode in ("FULL", "PIECEWISE", "NONE"):
             self.scheduler[f"graph_{mode}"] = by_graph.labels(mode.lower())
+        self.path = gauge("path", "1 for a scheme's current path.", "scheme", "path")
+        self.self_checks = counter(
+            "self_checks", "Self-checks, by outcome.", "scheme", "subject", "outcome"
+        )
+        self.self_check_gaps = {
+            Scheme.PREFILL: histogram(
+                "self_check_distance", "A mined vector from the plain one.", DISTANCES
+            ),
+            Scheme.DECODE: histogram(
+                "self_check_margin", "A mined trajectory's largest margin.", MARGINS
+            ),
+        }
         self.votes = Votes(registry)
         self.attempts = counter("callback_attempts", "POSTs, by outcome.", "outcome")
         self.callbacks_dropped = counter(
@@ -52,6 +71,8 @@ class Metrics:
         )
         self.dropped = counter("artifacts_dropped", "Artifacts given up on.", "reason")
         # Creating each label now lets alerts see zeros rather than missing series.
+        for labels in product(Scheme, ("paths", "round"), ("passed", "failed")):
+            self.self_checks.labels(*labels)
         for reason in DropReason:
             self.dropped.labels(reason)
             self.callbacks_dropped.labels(reason)

@@ -14,16 +14,22 @@ from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
 from vllm.poc import artifacts
 from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
+from vllm.poc.service.challenges import Challenge, Scheme
 from vllm.poc.service.errors import ComputeError, PocError, RoundRunningError
 from vllm.poc.service.gate import round_notice
 from vllm.poc.service.generate_queue import GenerateQueue
+from vllm.poc.service.jobs import Job
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.paths import Paths
 from vllm.poc.service.rounds import Round
 from vllm.poc.service.schemas import Params, RoundRequest, WorkRequest
+from vllm.poc.service.selfcheck import SelfCheck
 from vllm.poc.service.transport import Transport
 from vllm.poc.service.urls import RefusedUrl, UrlPolicy, endpoint
+from vllm.poc.service.watch import Watch
 from vllm.poc.service.weights import ServedWeights
+from vllm.v1.nonce import Path
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -51,16 +57,21 @@ class Node:
         self._manager = NonceManager(engine, metrics)
         self._access = Access.of(engine)
         self._weights = ServedWeights(engine)
-        self.decoding = self._manager.decoding
+        self._paths = Paths(self._config, metrics)
+        self._check = SelfCheck(engine.vllm_config, self._manager, self._paths, metrics)
+        self._watch = Watch(self._check, self._paths, self._access, self._is_ready)
+        self._checks_itself = engine.vllm_config.features.self_check == "on"
         self._transport = Transport(self._config, metrics)
         self._callbacks = JobCallbacks(self._config, self._transport, metrics)
         self._round: Round | None = None
+        self.num_stops = 0
+        """A route notes this as a request arrives, for `require_no_stop`."""
         self._no_round = asyncio.Event()
         self._set_round(None)
         self._feeds: set[asyncio.Task[None]] = set()
         self.queue = GenerateQueue(
             self._config,
-            self._manager,
+            self._run_job,
             self._callbacks,
             metrics,
             self._no_round,
@@ -68,6 +79,29 @@ class Node:
         )
         self._ticker = asyncio.create_task(self._tick())
         self._closer = asyncio.create_task(self._end_round_at_shutdown())
+
+    async def start(self) -> None:
+        """Learn what the workers can do, and choose each scheme's path."""
+        await self._manager.survey()
+        schemes = [Scheme.PREFILL] if self._manager.decoding.obstacle else Scheme
+        fastest = dict.fromkeys(schemes, Path(self._config.path))
+        for scheme, path in fastest.items():
+            self._paths.take(scheme, path)
+        if self._checks_itself:
+            await self._check.settle(fastest)
+
+    async def _is_ready(self) -> bool:
+        core: Any = self._engine.engine_core
+        return all(await core.call_utility_all_async("is_inference_ready"))
+
+    async def _run_job(
+        self, job: Job, may_submit: asyncio.Event | None
+    ) -> dict[str, Any]:
+        return await job.run(self._manager, self._paths, may_submit, self._on_doubt)
+
+    def _on_doubt(self, scheme: Scheme) -> None:
+        if self._checks_itself:
+            self._watch.doubt(scheme)
 
     @property
     def owns_engine(self) -> bool:
@@ -85,6 +119,11 @@ class Node:
         if any(await core.call_utility_all_async("is_sleeping")):
             raise ComputeError("the engine is paused or asleep")
 
+    def require_no_stop(self, num_stops: int) -> None:
+        """Call it last before work starts, as a stop may pass a request that waits."""
+        if self.num_stops != num_stops:
+            raise PocError(HTTPStatus.CONFLICT, "the request was cancelled by /stop")
+
     def accept(self, body: WorkRequest) -> URL | None:
         """Refuse work that this server cannot do. Returns its callback URL, if any."""
         self._check_params(body.params)
@@ -96,6 +135,7 @@ class Node:
         except RefusedUrl as error:
             raise PocError(HTTPStatus.BAD_REQUEST, f"url: {error}") from None
         self._manager.check_engine()
+        self._paths.fit(Challenge.of(body))
         return url
 
     def _check_params(self, params: Params) -> None:
@@ -122,7 +162,7 @@ class Node:
                     HTTPStatus.BAD_REQUEST,
                     "params: the decode scheme needs max_tokens of 1 or more",
                 )
-            self.decoding.check(params)
+            self._manager.decoding.check(params)
         model = self._engine.model_config
         if params.seq_len >= model.max_model_len:
             raise PocError(
@@ -135,12 +175,14 @@ class Node:
                 f"params.k_dim: exceeds the hidden size, {model.get_hidden_size()}",
             )
 
-    async def start_round(self, body: RoundRequest) -> None:
+    async def start_round(self, body: RoundRequest, num_stops: int) -> None:
         url = self.accept(body)
         await self.require_awake()
+        self.require_no_stop(num_stops)
         if self._round is not None:
             raise RoundRunningError(HTTPStatus.CONFLICT, "a round is already running")
         self._weights.require_checkpoint("a round")
+        challenge = self._paths.fit(Challenge.of(body))
         feed = RoundFeed(
             None if url is None else endpoint(url, "generated"),
             body.identifiers() | {"encoding": artifacts.encoding(body.params.k_dim)},
@@ -150,8 +192,11 @@ class Node:
         )
         self._feeds.add(feed.task)
         feed.task.add_done_callback(self._feeds.discard)
-        started = Round(body, self._manager, feed)
-        started.task.add_done_callback(lambda _: self._on_round_end(started))
+        started = Round(body, challenge, self._manager, feed)
+        num_non_finite = self._manager.num_non_finite
+        started.task.add_done_callback(
+            lambda _: self._on_round_end(started, num_non_finite)
+        )
         self._set_round(started)
         if self.owns_engine:
             # Abort chat by the ids that clients know, which also aborts every child of
@@ -160,9 +205,14 @@ class Node:
                 list(self._engine.output_processor.external_req_ids)
             )
 
-    def _on_round_end(self, ended: Round) -> None:
+    def _on_round_end(self, ended: Round, num_non_finite_before: int) -> None:
         if self._round is ended:
             self._set_round(None)
+        if self._checks_itself:
+            self._watch.add_round(ended.challenge, ended.sample())
+        # These were withheld, so the sample cannot show them.
+        if self._manager.num_non_finite > num_non_finite_before:
+            self._on_doubt(ended.challenge.scheme)
 
     def _set_round(self, current: Round | None) -> None:
         self._round = current
@@ -176,6 +226,7 @@ class Node:
             self._no_round.clear()
 
     def stop(self) -> None:
+        self.num_stops += 1
         self.queue.cancel_all()
         self._end_round()
 
@@ -216,6 +267,7 @@ class Node:
     async def close(self) -> None:
         self._ticker.cancel()
         self._closer.cancel()
+        self._watch.task.cancel()
         self.stop()
         if tasks := [*self._feeds, *self._callbacks.pending]:
             _, late = await asyncio.wait(tasks, timeout=_SHUTDOWN_GRACE_SECONDS)

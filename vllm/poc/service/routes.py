@@ -31,7 +31,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     names = [path.name for path in app.state.openai_serving_models.base_model_paths]
     node = app.state.poc = Node(engine, names, Metrics(), app.state.args.model)
     try:
-        node.decoding.learn(await engine.collective_rpc("poc_survey"))
+        await node.start()
         yield
     finally:
         await node.close()
@@ -56,24 +56,28 @@ async def _read(request: Request, body: JsonBody[BodyT]) -> BodyT:
 @router.post("/init/generate", openapi_extra=_ROUND.openapi)
 async def init_generate(request: Request) -> dict[str, Any]:
     """Start a round, which mines until /stop."""
-    await _node(request).start_round(await _read(request, _ROUND))
+    num_stops = _node(request).num_stops
+    await _node(request).start_round(await _read(request, _ROUND), num_stops)
     return {"status": "OK", "pow_status": {"status": "GENERATING"}}
 
 
 @with_cancellation
-async def _wait_for(job: Job, request: Request) -> Response:
+async def _wait_for(job: Job, request: Request, num_stops: int) -> Response:
     await _node(request).require_awake()
+    _node(request).require_no_stop(num_stops)
     return _json(await _node(request).queue.run_now(job))
 
 
 @router.post("/generate", openapi_extra=_JOB.openapi)
 async def generate(request: Request) -> Response:
     """Compute the given nonces, or validate a prover's artifacts for them."""
+    num_stops = _node(request).num_stops
     body = await _read(request, _JOB)
     job = await asyncio.to_thread(Job.of, body, _node(request).accept(body))
     if body.wait:
         del body  # The body can be large, so it is freed before the long wait.
-        return await _wait_for(job, request)
+        return await _wait_for(job, request, num_stops)
+    _node(request).require_no_stop(num_stops)
     _node(request).queue.enqueue(job)
     return JSONResponse(
         {
@@ -97,7 +101,7 @@ async def status(request: Request) -> dict[str, Any]:
 
 @router.post("/stop")
 async def stop(request: Request) -> dict[str, Any]:
-    """End the round and cancel every job."""
+    """End the round and every job, also those whose request is still being read."""
     _node(request).stop()
     return {"status": "OK", "pow_status": {"status": "STOPPED"}}
 

@@ -1,6 +1,7 @@
 """Request bodies and their limits."""
 
 from collections import Counter
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,9 +16,13 @@ from typing_extensions import NotRequired, TypedDict  # noqa: UP035
 
 from vllm.config.poc import MAX_DECODE_STEPS, MAX_K_DIM, MAX_SEQ_LEN
 from vllm.fork import bodies
+from vllm.logger import init_logger
 from vllm.poc.chain import NUM_POINTS
+from vllm.poc.service import stray_keys
 from vllm.poc.service.errors import refusing
 from vllm.poc.validation import StatTest
+
+logger = init_logger(__name__)
 
 MAX_BODY_BYTES = bodies.MAX_BYTES
 MAX_NONCES = 100_000
@@ -93,6 +98,22 @@ class WorkRequest(Body):
     ] = {}
     debug: Any = None
 
+    @classmethod
+    def _parts(cls) -> dict[str, Collection[str]]:
+        return {"params": Params.model_fields}
+
+    # It runs before the inherited validator, which drops the unknown keys.
+    @model_validator(mode="before")
+    @classmethod
+    def _no_key_is_lost(cls, data: Any, info: ValidationInfo) -> Any:
+        if isinstance(data, dict):
+            flaw = next(stray_keys.find(data, cls.model_fields, cls._parts()), None)
+            if flaw and info.context and info.context["lax"]:
+                logger.warning("A PoC request's key is ignored: %s", flaw)
+            elif flaw:
+                raise ValueError(flaw)
+        return data
+
     @model_validator(mode="after")
     def _decoding_fields_need_decoding(self) -> Self:
         for name in _DECODING_JOB_FIELDS:
@@ -166,6 +187,13 @@ class GenerateRequest(WorkRequest):
     wait: StrictBool = False
     validation: Validation | None = None
     stat_test: StatTestBody = StatTestBody()
+
+    @classmethod
+    def _parts(cls) -> dict[str, Collection[str]]:
+        return super()._parts() | {
+            "validation": Validation.model_fields,
+            "stat_test": StatTestBody.model_fields,
+        }
 
     @model_validator(mode="after")
     def _nonces_agree(self) -> Self:

@@ -25,8 +25,8 @@ logger = init_logger(__name__)
 SUSPICIOUS_STREAK = 3
 # These histogram buckets include the network's thresholds. Unrelated vectors are about
 # 1.4 apart.
-_DISTANCES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.41, 0.44, 0.6, 0.75, 1, 1.25, 1.5, 2)
-_MARGINS = (0, 0.002, 0.005, 0.01, 0.017, 0.025, 0.035, 0.05, 0.1, 0.2, 0.4, 2)
+DISTANCES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.41, 0.44, 0.6, 0.75, 1, 1.25, 1.5, 2)
+MARGINS = (0, 0.002, 0.005, 0.01, 0.017, 0.025, 0.035, 0.05, 0.1, 0.2, 0.4, 2)
 _KINDS = ("vote", "check")
 _OUTCOMES = ("match", "mismatch", "excluded")
 
@@ -60,10 +60,10 @@ class Votes:
         self._nonces = counter("validated_nonces", "Nonces judged.", "outcome")
         self._gaps = {
             "distance": histogram(
-                "validation_distance", "A prover's vector from ours.", _DISTANCES
+                "validation_distance", "A prover's vector from ours.", DISTANCES
             ),
             "margin": histogram(
-                "validation_margin", "A trajectory's largest margin.", _MARGINS
+                "validation_margin", "A trajectory's largest margin.", MARGINS
             ),
         }
         # Start every series at 0, or Prometheus would miss its first increase.

@@ -11,6 +11,8 @@ import torch
 from vllm.fork.philox import philox
 
 LEAST_EXPONENTIAL = 2.0**-24
+# Each takes about 100 bytes, and a GPU whose kernels fail their check runs the twins.
+_DRAWS_AT_ONCE = 1 << 20
 
 
 class Requests(NamedTuple):
@@ -31,6 +33,18 @@ def exponentials(
     return torch.where(is_near_one, LEAST_EXPONENTIAL, -uniform.log())
 
 
+def noise(
+    tokens: torch.Tensor,
+    slots: torch.Tensor,
+    positions: torch.Tensor,
+    requests: Requests,
+) -> torch.Tensor:
+    """What each row adds to the logits of `tokens`."""
+    steps = positions + 1 - requests.prompt_lens[slots]
+    drawn = exponentials(requests.seeds[slots, None], steps[:, None], tokens)
+    return (-drawn.log()).masked_fill(requests.temperatures[slots, None] == 0, 0)
+
+
 def draw(
     logits: torch.Tensor,
     slots: torch.Tensor,
@@ -41,11 +55,16 @@ def draw(
 
     A row belongs to the request in `slots`, and follows the input at `positions`.
     """
-    steps = positions + 1 - requests.prompt_lens[slots]
     tokens = torch.arange(logits.shape[1], device=logits.device)
-    noise = -exponentials(requests.seeds[slots, None], steps[:, None], tokens).log()
-    is_greedy = requests.temperatures[slots, None] == 0
-    return (logits.float() + noise.masked_fill(is_greedy, 0)).argmax(-1)
+
+    def part(
+        logits: torch.Tensor, slots: torch.Tensor, positions: torch.Tensor
+    ) -> torch.Tensor:
+        return (logits.float() + noise(tokens, slots, positions, requests)).argmax(-1)
+
+    size = max(1, _DRAWS_AT_ONCE // len(tokens))
+    parts = logits.split(size), slots.split(size), positions.split(size)
+    return torch.cat(list(map(part, *parts)))
 
 
 def accept(
