@@ -92,6 +92,33 @@ groups:
           summary: "The model on {{ $labels.instance }} overflows, which loses nonces and votes."
           description: Check its dtype, its quantisation and the type of its KV cache.
 
+      - alert: PocSelfCheckFailed
+        expr: increase(vllm:poc_self_checks_total{subject="round", outcome="failed"}[1h]) > 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "The last {{ $labels.scheme }} round on {{ $labels.instance }} delivered results that a validator may reject."
+          description: The replica has left that path. Read the log's lines that start with "PoC self-check", and test its cards.
+
+      - alert: PocSteppedDown
+        # Not for a slower path that the operator chose, which fails no check.
+        expr: |
+          vllm:poc_path{path!="fast"} == 1
+          and on (instance, scheme) vllm:poc_self_checks_total{outcome="failed"} > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "{{ $labels.instance }} runs the {{ $labels.scheme }} scheme on the slower {{ $labels.path }} path."
+          description: The log's lines that start with "PoC self-check" say what was wrong.
+
+      - alert: PocSchemeRefused
+        expr: sum without (path) (vllm:poc_path) == 0
+        labels:
+          severity: critical
+        annotations:
+          summary: "{{ $labels.instance }} refuses the {{ $labels.scheme }} scheme, as no path is right there."
+          description: The log's lines that start with "PoC self-check" give the cause.
+
       - alert: ReplicaDown
         expr: up{job="vllm-poc"} == 0 and max_over_time(up{job="vllm-poc"}[6h]) == 1
         for: 2m

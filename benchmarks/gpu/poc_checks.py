@@ -1,5 +1,6 @@
 """PoC on a running server, against the oracle."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -122,6 +123,17 @@ def parity(subject: Subject, without_poc: Server, limit: float) -> Check:
         text = f"tokens with PoC {state}: {', '.join(sorted(outcomes))}"
         yield text, outcomes <= {"exact", "near-tie"}
         yield at_most("their logprobs", (each.logprob_drift for each in found), limit)
+
+
+def self_check(subject: Subject) -> Check:
+    """A server that had stepped down would have passed the other checks unseen."""
+    server = subject.server
+    for line in re.findall(r"\w*.?[Ss]elf-check[,: ].*", server.log):
+        yield line, True
+    for scheme in "prefill", "decode":
+        path = server.path(scheme)
+        assert path == "fast", f"the {scheme} scheme's path is {path}"
+    assert "noise kernels agree" in server.log, "the noise's kernels are not in use"
 
 
 def graph_use(subject: Subject, has_graphs: bool) -> Check:

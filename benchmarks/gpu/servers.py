@@ -82,5 +82,6 @@ def run(order: Order, recorder: Recorder) -> None:
             recorder.run(name, check(subject))
         for other in servers[1:]:
             recorder.run("parity", poc_checks.parity(subject, other, FLOAT32.logprob))
+        recorder.run("self-check", poc_checks.self_check(subject))
         recorder.run("graphs", poc_checks.graph_use(subject, has_graphs))
         recorder.run("health", servers[0].health())

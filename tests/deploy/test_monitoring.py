@@ -25,6 +25,8 @@ FAILED = 'vllm:poc_callback_attempts_total{outcome="failed"}'
 DROPPED = 'vllm:poc_artifacts_dropped_total{reason="%s"}'
 REPLAYS = 'vllm:replays_total{status="%d"}'
 QUEUED = "vllm:poc_queued_nonces{}"
+PATH = 'vllm:poc_path{scheme="prefill",path="%s"}'
+CHECKS = 'vllm:poc_self_checks_total{scheme="prefill",subject="%s",outcome="failed"}'
 ZERO, ONE, RISING = "0x60", "1x60", "0+5x60"
 
 
@@ -54,6 +56,10 @@ CASES = [
     ("PocReceiverUnreachable", {ROUND: ONE, NONCES: RISING, FAILED: RISING}),
     (None, {ROUND: ONE, NONCES: RISING, FAILED: late(4)}),
     ("PocNonFiniteResults", {"vllm:poc_non_finite_vectors_total{}": late(1)}),
+    ("PocSelfCheckFailed", {CHECKS % "round": late(1), PATH % "fast": ONE}),
+    ("PocSteppedDown", {CHECKS % "paths": ONE, PATH % "eager": ONE}),
+    (None, {CHECKS % "paths": ZERO, PATH % "eager": ONE, PATH % "fast": ZERO}),
+    ("PocSchemeRefused", {PATH % "fast": ZERO, PATH % "plain": ZERO}),
     ("ReplicaDown", {"up{}": "1x40 0x19"}),
     (None, {"up{}": ZERO}),
 ]

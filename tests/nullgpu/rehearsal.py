@@ -5,12 +5,14 @@ the shape of each reply, never at a number in it.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
 from tests.nullgpu.models import DEEPSEEK, GLM, MINIMAX, Model
 from tests.nullgpu.server import NullServer
 from tests.replay import network
+from tests.support.receiver import wait_until
 
 PREFILL = {"seq_len": 1024, "k_dim": 12}
 DECODE = {"scheme": "decode", "seq_len": 256, "max_tokens": 256}
@@ -34,13 +36,18 @@ class Case:
         return self.has_graphs and "--no-poc-compile" not in self.flags
 
 
-# FlashInfer's attention takes too long to compile, and FlashAttention 3 comes built.
+# FlashInfer's attention takes long to compile, and FlashAttention 3 comes built.
 _FLASH = "--attention-backend=FLASH_ATTN"
 _UNCOMPILED = ("eager layers", "in both schemes")
 CASES = {
     # Without an extensible cache, vLLM captures twice: first to measure the memory.
     "minimax-tp1": Case(
         MINIMAX, f"{_FLASH} --moe-backend=triton --no-enable-extensible-kv-cache"
+    ),
+    "minimax-flashinfer": Case(
+        MINIMAX,
+        "--attention-backend=FLASHINFER --moe-backend=triton",
+        logs=("compiled layers", "FLASHINFER"),
     ),
     "minimax-tp2": Case(MINIMAX, f"{_FLASH} --moe-backend=triton -tp=2", 2),
     # A single nonce leaves one rank idle.
@@ -86,6 +93,8 @@ def test_start(server, case):
     for text in case.logs:
         assert text in server.log
     assert bool(server.card.counts().captures) == case.has_graphs
+    assert server.log.count("scheme runs on fast, as it agrees") == 2
+    assert "noise kernels agree with their twins" in server.log
 
 
 def test_prefill_scheme(server, case):
@@ -112,6 +121,21 @@ def test_decode_scheme(server, case):
 
     verdict = server.validate(artifacts, **DECODE)
     assert verdict["n_total"] == len(NONCES)
+
+
+@pytest.mark.parametrize(("scheme", "shape"), [("prefill", PREFILL), ("decode", DECODE)])
+def test_a_round_and_its_validation_stay_on_the_fast_path(
+    server, receiver, scheme, shape
+):
+    shape = shape | {"max_tokens": 8} if scheme == "decode" else shape
+    with server.mining(url=receiver.url, **shape):
+        wait_until(server.num_mined, server.start_seconds)
+    checks = partial(server.metric, "vllm:poc_self_checks_total", scheme=scheme)
+    wait_until(lambda: checks(subject="round"), server.start_seconds)
+    wait_until(receiver.artifacts)
+    delivered = receiver.artifacts()[:5]
+    assert server.validate(delivered, **shape)["n_total"] == len(delivered)
+    assert (checks(outcome="failed"), server.path(scheme)) == (0, "fast")
 
 
 def test_chat_and_replay(server, case):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from tests.replay.network import (
     CHAT,
     EOS,
+    MASKED,
     MODES,
     STEPWISE,
     answer,
@@ -18,6 +19,7 @@ from tests.replay.network import (
     joined,
     open_stream,
     paused,
+    positions,
 )
 
 # In the tiny vocabulary these are "1", "2", "a", "b" and the two bytes of an "é".
@@ -115,6 +117,35 @@ def test_it_is_one_step_and_only_the_prompt_comes_from_the_cache(served):
     first, (num_steps, num_hits) = answer(served, body), counts()
     assert_same(answer(served, body), first, tolerance=1e-4)
     assert counts() == [num_steps + 1, num_hits + 64]
+
+
+@pytest.mark.parametrize(
+    ("fields", "num_masked", "is_stepped"),
+    [
+        ({"top_k": 40}, 2, False),
+        ({"top_k": 40}, 3, True),
+        ({"top_k": 39}, 20, False),  # A narrow sampler may have half.
+        ({"top_k": 39}, 21, True),
+        ({"top_k": 40, "replay_mode": "one-pass"}, 3, False),
+    ],
+)
+def test_a_replay_that_would_break_the_support_rule_is_stepped(
+    served, logits_of, fields, num_masked, is_stepped
+):
+    body = chat(served, logprobs_mode=MODES[1], max_tokens=40, ignore_eos=True) | fields
+    trace = []
+    for index in range(40):
+        logits = logits_of(body, [*trace, 0])[-1]
+        trace.append(int(logits.argmin() if index < num_masked else logits.argmax()))
+    body |= enforce(trace)
+    stepped = answer(served, body | STEPWISE)
+    assert sum(p["logprob"] == MASKED for p in positions(stepped)) == num_masked
+
+    before = served.metric("vllm:iteration_tokens_total_count")
+    assert_same(answer(served, body), stepped, tolerance=1e-4)
+    assert_same(joined(open_stream(served, body)), stepped, tolerance=1e-4)
+    num_steps = served.metric("vllm:iteration_tokens_total_count") - before
+    assert num_steps == 2 * (1 + 40 * is_stepped)
 
 
 def test_survives_preemption(either_runner, ids):

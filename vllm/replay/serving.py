@@ -26,7 +26,7 @@ from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
-from vllm.replay import claim
+from vllm.replay import claim, support
 from vllm.replay.deltas import token_by_token
 from vllm.replay.request import AuditedRequest
 from vllm.tokenizers import TokenizerLike
@@ -161,6 +161,13 @@ class AuditedChat(OpenAIServingChat):
             _, (prompt,) = rendered
             request.fit(self._extract_prompt_len(prompt), max_model_len)
         return rendered
+
+    def _generate_for(self, request: Any) -> support.Generate:
+        generate = self.engine_client.generate
+        # An audit needs one pass, and a request may ask for it by name.
+        if request._one_pass is None or request.wants_audit or request.replay_mode:
+            return generate
+        return support.stepping_where_needed(generate, request._num_claimed)
 
     async def _claimed_ids(self, request: AuditedRequest) -> list[int]:
         text = request.enforced_str

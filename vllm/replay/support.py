@@ -1,0 +1,44 @@
+"""Keep one pass from convicting an honest executor by the network's support rule.
+
+A prefill rounds differently from decoding, so it can put a forced token just outside
+top-k or top-p, where the token reads as masked. If that would break the rule, the
+replay is run again step by step, as the executor ran it, and that result is the reply.
+"""
+
+import math
+from collections.abc import AsyncGenerator, Callable
+from typing import Any
+
+from vllm.gonka import scoring
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+Generate = Callable[..., AsyncGenerator[RequestOutput, None]]
+
+
+def _num_masked(output: CompletionOutput, num_claimed: int) -> int:
+    if output.cumulative_logprob != -math.inf:
+        return 0
+    pairs = zip(output.token_ids[:num_claimed], output.logprobs or (), strict=False)
+    return sum(position[token].logprob == -math.inf for token, position in pairs)
+
+
+def stepping_where_needed(generate: Generate, num_claimed: int) -> Generate:
+    """Like `generate`, for a replay in one pass. Either way, each choice comes whole."""
+
+    async def run(
+        prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[RequestOutput, None]:
+        stepped = params.clone()
+        stepped._in_one_pass, stepped.output_kind = False, RequestOutputKind.FINAL_ONLY
+        sampler = params.temperature, params.top_k, params.top_p, params.min_p
+        most = scoring.most_masked(num_claimed, scoring.is_narrow(*sampler))
+
+        results = [each async for each in generate(prompt, params, *args, **kwargs)]
+        outputs = (output for result in results for output in result.outputs)
+        if any(_num_masked(output, num_claimed) > most for output in outputs):
+            results = [r async for r in generate(prompt, stepped, *args, **kwargs)]
+        for result in results:
+            yield result
+
+    return run
