@@ -24,7 +24,7 @@ _CUDA_CLASSES = {
     "deepseek_v4": ["--tokenizer-mode=hf"],
     "glm5": ["--language-model-only", "--block-size=256"],
 }
-# MiniMax-M2.7 on 4 × H100, fitted to the network's published rates.
+# MiniMax-M2.7 on four H100s, fitted to the network's published rates.
 _LAYERS, _TOKENS_PER_SECOND, _SECONDS_PER_STEP = 62, 40_000, 0.021
 
 
@@ -127,13 +127,15 @@ def _compare(args: argparse.Namespace, servers: dict[str, Server]) -> None:
                 start = time.monotonic()
                 wait_until(lambda s=server: s.num_mined() >= 8, 600)  # type: ignore[misc]
                 rates[name].append(server.num_mined() / (time.monotonic() - start))
-            while name == "on" and server.metric(_CHECKS, subject="round") == num_checks:
+            while (
+                name == "on" and server.metric(_CHECKS, subject="round") == num_checks
+            ):
                 time.sleep(0.2)
     report_mean("a round's rate, on / off", ratios(rates["on"], rates["off"]), "1")
 
 
 def steps(args: argparse.Namespace) -> None:
-    """As the network's preset launches MiniMax on 4 × H100, but with fewer layers."""
+    """As the network's preset launches MiniMax on four H100s, but with fewer layers."""
     from tests.nullgpu.models import MINIMAX
     from tests.nullgpu.server import NullServer
 

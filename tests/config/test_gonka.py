@@ -9,6 +9,9 @@ import transformers
 
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
+from vllm.model_executor.layers.quantization.utils.humming.priority import (
+    prioritize_humming,
+)
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 IMAGE_VARIABLES = {
@@ -86,3 +89,12 @@ def test_glm_gets_the_networks_kernels_unless_the_host_chooses(
         glm, "--language-model-only", "--no-enable-prefix-caching", *flags, **env
     )
     assert kernels(config) == expected
+    is_pinned = "VLLM_POC_PROFILE" not in env
+    assert (config.additional_config.get("decode_backend") == "stock") == is_pinned
+
+
+@pytest.mark.parametrize(("profile", "first"), [("gonka", "Marlin"), ("", "Humming")])
+def test_hopper_keeps_marlin_under_the_profile(monkeypatch, profile, first):
+    monkeypatch.setenv("VLLM_POC_PROFILE", profile)
+    kernels = [type(name, (), {}) for name in ("Marlin", "Humming")]
+    assert prioritize_humming(kernels, 90)[0].__name__ == first

@@ -95,6 +95,7 @@ def test_every_flag_has_a_documented_variable_that_does_the_same(parse):
     texts = dict.fromkeys(variables, "4097") | {
         "priority": "poc",
         "share": "0.25",
+        "path": "eager",
         "k-dim": "8",
         "decode-validation": "stepwise",
         "decode-recheck": "2",

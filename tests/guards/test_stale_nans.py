@@ -1,12 +1,16 @@
 """What one request leaves behind, in the KV cache or the compiler, costs no other."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 from numpy import isfinite
 
 from tests.support import checks, tiny_models
 from tests.support.client import POW
 from tests.support.oracle import Oracle, vector
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
+from vllm.guards import stale_nans
 
 CLEARING = "KV blocks are now cleared"
 # So few that every block is used again.
@@ -20,6 +24,25 @@ def server(tiny_model, tmp_path_factory):
     args = ["--enable-poc", "--worker-cls=tests.support.workers.CountingWorker"]
     with Server(model, *args, *BLOCKS, env=INSPECTED | ONE_PROCESS) as running:
         yield running
+
+
+@pytest.mark.parametrize(
+    ("starts", "row", "expected"),
+    [
+        ([0, 3, 4, 6], 1, [1, 0, 0]),
+        ([0, 3, 4, 6], 6, [0, 0, 0]),
+        ([0, 1, 2], 1, [0, 1]),
+    ],
+    ids=["mid-prompt", "padding", "decoding"],
+)
+def test_one_nan_anywhere_in_a_requests_states_flags_it(starts, row, expected):
+    """An FP8 layer clamps its input, so NaN need not spread to the last position."""
+    hidden, output = torch.zeros(8, 2, 16), SimpleNamespace(num_nans=None)
+    hidden[row, 1, 9] = torch.nan
+    sizes = {"num_reqs": len(expected), "num_tokens": starts[-1]}
+    batch = SimpleNamespace(query_start_loc=torch.tensor(starts), **sizes)
+    stale_nans.flag(output, hidden, batch)
+    assert output.num_nans.tolist() == expected
 
 
 def test_chat_that_meets_nan_spoils_neither_chat_nor_nonces(server):

@@ -13,6 +13,7 @@ from tests.nullgpu.models import DEEPSEEK, GLM, MINIMAX, Model
 from tests.nullgpu.server import NullServer
 from tests.replay import network
 from tests.support.receiver import wait_until
+from tests.support.server import INSPECTED
 
 PREFILL = {"seq_len": 1024, "k_dim": 12}
 DECODE = {"scheme": "decode", "seq_len": 256, "max_tokens": 256}
@@ -80,7 +81,9 @@ def case(request):
 @pytest.fixture(scope="module")
 def server(case):
     flags = case.flags.split()
-    with NullServer(case.model, *flags, num_devices=case.num_devices) as running:
+    flags.append("--worker-extension-cls=tests.nullgpu.memory.ReplayMemory")
+    options = {"env": INSPECTED, "num_devices": case.num_devices}
+    with NullServer(case.model, *flags, **options) as running:
         yield running
 
 
@@ -123,7 +126,9 @@ def test_decode_scheme(server, case):
     assert verdict["n_total"] == len(NONCES)
 
 
-@pytest.mark.parametrize(("scheme", "shape"), [("prefill", PREFILL), ("decode", DECODE)])
+@pytest.mark.parametrize(
+    ("scheme", "shape"), [("prefill", PREFILL), ("decode", DECODE)]
+)
 def test_a_round_and_its_validation_stay_on_the_fast_path(
     server, receiver, scheme, shape
 ):
@@ -146,3 +151,14 @@ def test_chat_and_replay(server, case):
     assert bool((server.card.counts() - before).replays) == case.has_graphs
     replayed = network.replay(server, body, choice)
     assert len(network.positions(replayed)) == body["max_tokens"]
+
+
+def test_a_long_replay_fits_the_memory_that_was_set_aside(server):
+    body = network.chat(server, max_tokens=600, logprobs_mode=network.MODES[1])
+    body |= {"top_p": 0.9, "top_k": 50, "min_p": 0.1, "repetition_penalty": 1.1}
+    body |= {"structured_outputs": {"regex": "[!-~]+"}}
+    server.rpc("watch_replays")
+    network.audit(server, body, [9] * 600)
+    # Under pipeline parallelism, only the last rank scores.
+    *_, memory = server.ok("/collective_rpc", {"method": "replay_memory"})["results"]
+    assert 0 < memory["peak"] <= memory["set_aside"]

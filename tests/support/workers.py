@@ -38,3 +38,14 @@ class PiecewiseWorker(CountingWorker):
         # This pass names ops that only the CUDA build has.
         FixFunctionalizationPass.__call__ = lambda self, graph: None
         super().load_model(**options)
+
+
+class SkewedWorker(CPUWorker):
+    """Its replays in one pass see logits that are twice as far apart."""
+
+    def load_model(self, **options):
+        from vllm.replay import worker
+
+        score = worker._score
+        worker._score = lambda runner, piece, logits: score(runner, piece, 2 * logits)
+        super().load_model(**options)

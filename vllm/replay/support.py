@@ -24,7 +24,7 @@ def _num_masked(output: CompletionOutput, num_claimed: int) -> int:
 
 
 def stepping_where_needed(generate: Generate, num_claimed: int) -> Generate:
-    """Like `generate`, for a replay in one pass. Either way, each choice comes whole."""
+    """Like `generate`, for a replay in one pass. Each choice always comes whole."""
 
     async def run(
         prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any

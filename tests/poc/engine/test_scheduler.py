@@ -5,6 +5,7 @@ import random
 from collections import deque
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 import torch
@@ -21,11 +22,13 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
+from vllm.v1.nonce import Path, Way
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK_SIZE, NUM_SLOTS, STEP_TOKENS = 16, 4, 48
+PROBE = Way(is_probe=True)
 
 
 @pytest.fixture(scope="module")
@@ -87,12 +90,13 @@ class Engine:
         self.worker_slots, self.finished, self.now = set(), [], 0.0
         self.nonces, self.outputs = {}, []
 
-    def add_nonce(self, name, seq_len, block_hash="block", max_tokens=0):
+    def add_nonce(self, name, seq_len, block_hash="block", max_tokens=0, **fields):
         shape = block_hash, "key", seq_len, 12
         challenge = Challenge(*shape)
         if max_tokens:
             challenge = DecodeChallenge(*shape, max_tokens=max_tokens)
         request = challenge.request(f"poc-{name}", 0)
+        request.poc = msgspec.structs.replace(request.poc, **fields)
         self.scheduler.add_request(
             Request.from_engine_core_request(request, self.hasher)
         )
@@ -294,6 +298,58 @@ def test_points_travel_as_a_nonce_ends_and_every_step_is_counted(make_engine):
     ended = [out.new_token_ids for out in engine.outputs if out.finished]
     assert ended == [[7] * 21] * NUM_SLOTS
     assert len(engine.outputs) == 20 + NUM_SLOTS
+
+
+def test_a_step_holds_one_path(make_engine):
+    engine = make_engine()
+    for path in Path:
+        engine.add_nonce(path, 5, way=Way(path))
+    assert [step for step in engine.drain() if step] == [{f"poc-{p}": 5} for p in Path]
+
+
+def test_probes_start_together_and_one_that_is_aborted_leaves_nothing(make_engine):
+    engine = make_engine()
+    for name in "abc":
+        engine.add_nonce(name, 5, way=PROBE, awaits_next=True)
+        assert not engine.step()
+    engine.scheduler.finish_requests("poc-b", RequestStatus.FINISHED_ABORTED)
+    engine.add_nonce("d", 5, way=PROBE)
+    assert list(engine.step()) == ["poc-a", "poc-c", "poc-d"]
+    engine.drain()
+    assert engine.scheduler.get_request_counts() == (0, 0)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5])
+def test_probes_leave_busy_chat_nearly_all_the_time_and_still_end(make_engine, share):
+    engine = make_engine(share=share)
+    for index in range(400):
+        engine.add_chat(index, 8, 12)
+    for index in range(50):
+        engine.add_nonce(index, 40, way=PROBE)
+    steps = [step for _ in range(500) if (step := engine.step())]
+    num_poc = sum(next(iter(step)).startswith("poc") for step in steps)
+    assert num_poc / len(steps) == pytest.approx(0.02, abs=0.01)
+    assert any(name.startswith("poc") for name in engine.finished)
+
+
+@pytest.mark.parametrize("kind", ["poc", "chat"])
+def test_only_chats_nan_empties_the_prefix_cache_also_if_aborted(make_engine, kind):
+    engine = make_engine()
+    scheduler = engine.scheduler
+    engine.add_chat("cached", 40, 1)
+    engine.drain()
+    blocks = scheduler.kv_cache_manager.block_pool.blocks
+    assert any(block.block_hash for block in blocks)
+
+    engine.add_nonce(0, 5) if kind == "poc" else engine.add_chat(0, 5, 1)
+    step, name = scheduler.schedule(), f"{kind}-0"
+    scheduler.finish_requests(name, RequestStatus.FINISHED_ABORTED)
+    output = ModelRunnerOutput(
+        [name], sampled_token_ids=[[7]], num_nans_in_logits={name: 1}
+    )
+    scheduler.update_from_output(step, output)
+    assert scheduler.needs_kv_cache_zeroing
+    assert any(block.block_hash for block in blocks) == (kind == "poc")
 
 
 def test_a_pause_holds_nonces_back(make_engine):

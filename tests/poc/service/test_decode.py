@@ -54,7 +54,9 @@ def test_only_doubtful_nonces_run_again_and_their_second_run_decides(node):
     node.engine.max_tokens.clear()
     node.engine.stepwise_error = 0.0007
     verdict = node.validate(claimed, stat_test={"dist_threshold": 0.0205}, **DECODE)
-    assert node.engine.max_tokens == [1, 1, 1, 7]
+    # The last run confirms the verdict of fraud.
+    assert node.engine.max_tokens == [1, 1, 1, 7, 7]
+    assert node.engine.paths[-2:] == ["fast", "plain"]
     margins = [each["mismatch_margin_max"] for each in verdict["per_nonce"]]
     assert margins == pytest.approx([0, 0.0207, 0.05])
     assert (verdict["mismatch_nonces"], verdict["fraud_detected"]) == ([1, 2], True)

@@ -121,7 +121,8 @@ def test_a_vector_that_is_not_finite_is_neither_published_nor_held_against_anyon
     )
     with node.mining(url=receiver.url):
         assert wait_until(receiver.artifacts)[:2] == honest[::2]
-    assert node.metric("vllm:poc_non_finite_vectors_total") == 3
+    # The validation tried its nonce on the plain path too.
+    assert node.metric("vllm:poc_non_finite_vectors_total") == 4
 
 
 def test_with_nothing_scorable_a_job_fails_and_casts_no_vote(node, receiver):

@@ -81,9 +81,7 @@ def test_null_is_absent_and_unknown_keys_outside_params_are_ignored(node):
     assert (
         node.generate([1], **dict.fromkeys(optional), future=1, model="alias") == plain
     )
-    assert (
-        node.validate(plain, stat_test={"p_mismatch": None, "x": 1})["n_mismatch"] == 0
-    )
+    assert node.validate(plain, stat_test={"p_mismatch": None})["n_mismatch"] == 0
     with node.mining(group_id=None, n_groups=None):
         assert node.status()["config"]["n_groups"] == 1
 

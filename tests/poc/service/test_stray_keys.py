@@ -18,7 +18,7 @@ STRAYS = [
     (
         "generate",
         JOB | {"validation": {"artifacts": [{"nonce": 1, "vector": ""}]}},
-        "'vector' in place of vector_b64",
+        "'vector' and no vector_b64",
     ),
 ]
 

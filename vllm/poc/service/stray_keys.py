@@ -50,4 +50,4 @@ def find(
     for artifact in artifacts if isinstance(artifacts, list) else ():
         if isinstance(artifact, dict) and _RESULTS.isdisjoint(artifact):
             for key in _unknown(artifact, ["nonce"]):
-                yield f"an artifact has {key!r} in place of vector_b64 or k_points_steps"
+                yield f"an artifact has {key!r} and no vector_b64 or k_points_steps"

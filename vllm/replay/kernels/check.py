@@ -1,4 +1,4 @@
-"""Hold the noise's kernels against their twins, on this device and at its real sizes."""
+"""Hold the noise's kernels against their twins, on this device, at the real sizes."""
 
 from types import ModuleType
 from typing import TYPE_CHECKING

@@ -1,0 +1,22 @@
+"""A worker extension that measures what scoring a replay allocates on the device."""
+
+import torch
+
+from vllm.replay import worker
+
+
+class ReplayMemory:
+    def watch_replays(self):
+        score, self._peak = worker.score, 0
+
+        def measured(*given):
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            score(*given)
+            self._peak = max(self._peak, torch.cuda.max_memory_allocated() - before)
+
+        worker.score = measured
+
+    def replay_memory(self):
+        set_aside = worker.profile(self.model_runner).nbytes
+        return {"peak": self._peak, "set_aside": set_aside}
