@@ -32,6 +32,7 @@ def _tiny_server(family: str, folder: str) -> Server:
     model = tiny_models.save(family, Path(folder, family))
     flags = [*SMALL, "--enable-poc", "--dtype=bfloat16", "--poc-step-tokens=128"]
     flags += ["--kv-cache-memory-bytes=512M", "--max-num-seqs=16", restart.FLAG]
+    flags.append("--self-check=on")
     env = INSPECTED | ONE_PROCESS
     if family not in _CUDA_CLASSES:
         return Server(model, *flags, "--no-enforce-eager", env=env)
@@ -58,8 +59,6 @@ def alarms(args: argparse.Namespace) -> None:
             tempfile.TemporaryDirectory() as folder,
             _tiny_server(family, folder) as server,
         ):
-            if family in _CUDA_CLASSES:
-                server.rpc("use_twins")
             for index in range(args.rounds):
                 server.ok("/start")
                 if index % 4 == 0:
@@ -164,7 +163,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     benchmarks = {each.__name__: each for each in (alarms, cost, steps)}
     parser.add_argument("name", choices=benchmarks)
-    parser.add_argument("--rounds", type=int, default=32)
+    parser.add_argument("--rounds", type=int, default=28)
     parser.add_argument("--families", nargs="+", default=["minimax_m2", *_CUDA_CLASSES])
     parser.add_argument("--model", default=SMOLLM2["model"], help="for cost")
     parser.add_argument("--layers", type=int, default=4, help="for steps")

@@ -69,7 +69,7 @@ def test_wrong_noise_kernels_give_way_to_their_twins(monkeypatch, found, expecte
 
 
 def output(factors):
-    """Each position's logprobs are -1 to -5 times its factor. Token 10 is the answer's."""
+    """A position's logprobs are -1 to -5 times its factor. The answer's token is 10."""
     rows = [{10 + i: Logprob(-(i + 1) * f) for i in range(5)} for f in factors]
     return CompletionOutput(0, "", [10] * len(rows), None, rows)
 

@@ -3,6 +3,8 @@
 from contextlib import ExitStack
 from unittest.mock import patch
 
+import torch
+
 from tests.support.taped_worker import TapedWorker
 from vllm.distributed import get_world_group
 from vllm.poc import projection
@@ -12,6 +14,7 @@ from vllm.poc.kernels import Kernels, cpp
 
 def stale_block_hash(poc):
     """A new block's vectors never reach the tensors that the graphs read."""
+    poc._reflections.load(None)  # As when they were captured.
     return patch.object(poc._reflections, "load", poc._reflections.vectors)
 
 
@@ -70,6 +73,7 @@ class FaultyWorker(TapedWorker):
         self._faults = ExitStack()
         super().load_model(**options)
 
+    @torch.inference_mode()
     def inject(self, fault, rank=None):
         if rank is None or int(rank) == get_world_group().rank:
             self._faults.enter_context(globals()[fault](self.model_runner.poc))

@@ -320,7 +320,7 @@ def test_probes_start_together_and_one_that_is_aborted_leaves_nothing(make_engin
 
 
 @pytest.mark.parametrize("share", [0.0, 0.5])
-def test_probes_leave_busy_chat_nearly_all_the_time_and_still_end(make_engine, share):
+def test_probes_leave_busy_chat_nearly_all_the_time(make_engine, share):
     engine = make_engine(share=share)
     for index in range(400):
         engine.add_chat(index, 8, 12)
@@ -328,8 +328,8 @@ def test_probes_leave_busy_chat_nearly_all_the_time_and_still_end(make_engine, s
         engine.add_nonce(index, 40, way=PROBE)
     steps = [step for _ in range(500) if (step := engine.step())]
     num_poc = sum(next(iter(step)).startswith("poc") for step in steps)
-    assert num_poc / len(steps) == pytest.approx(0.02, abs=0.01)
-    assert any(name.startswith("poc") for name in engine.finished)
+    assert num_poc / len(steps) == pytest.approx(min(share, 0.02), abs=0.01)
+    assert any(name.startswith("poc") for name in engine.finished) == bool(share)
 
 
 @pytest.mark.parametrize("kind", ["poc", "chat"])

@@ -1,4 +1,4 @@
-"""Serve the CUDA classes of DeepSeek-V4 and GLM-5.3 on a CPU, in float32.
+"""Serve the CUDA classes of DeepSeek-V4 and GLM-5.3 on a CPU.
 
 The engine, the GPU model runner, the models, their layers, paged caches and metadata
 are upstream's. A kernel that only CUDA can run is replaced with plain torch. A Triton

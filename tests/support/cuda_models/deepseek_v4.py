@@ -124,6 +124,7 @@ def _streams_between_in_place(x, residual, *args, **options):
     return residual.copy_(new), *rest
 
 
+@twins.in_float32
 def _join_streams(streams, fn, scale, base, rms_eps, eps):
     mixes = twins.norm(streams.flatten(1), None, rms_eps) @ fn.T
     return (((mixes * scale + base).sigmoid() + eps).unsqueeze(-1) * streams).sum(1)

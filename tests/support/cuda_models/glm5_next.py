@@ -43,10 +43,11 @@ def _select_every_position(self, hidden, q, positions, rope):
 
 def _recur(q, k, v, gate, beta, states, starts, a_log, bias, lower_bound):
     """The delta rule, token by token. It advances each of `states` in place."""
+    out = torch.empty_like(v)
+    q, k, v, gate, beta = (x.float() for x in (q, k, v, gate, beta))
     q, k = (x[0] * (x[0].square().sum(-1, keepdim=True) + 1e-6).rsqrt() for x in (q, k))
     gate = a_log.exp().view(-1, 1) * (gate[0] + bias.view(gate.shape[2:]))
     decay = (lower_bound * gate.sigmoid()).exp()
-    out = torch.empty_like(v)
     for state, (start, end) in zip(states, pairwise(starts.tolist()), strict=True):
         for t in range(start, end):
             state *= decay[t, :, None]

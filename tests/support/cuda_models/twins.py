@@ -1,9 +1,11 @@
 """Torch forms of the kernels that both models have."""
 
+from functools import wraps
 from typing import ClassVar
 
 import torch
 from torch.nn.functional import rms_norm
+from torch.utils._pytree import tree_map_only
 
 from vllm.model_executor.kernels.mhc.torch import mhc_post_torch, mhc_pre_delayed_torch
 
@@ -31,6 +33,21 @@ class Twinned:
         return self._choose(self._real[grid])
 
 
+def in_float32(function):
+    """As a kernel does: it widens its inputs, and rounds its result like the first."""
+
+    def widen(tensor):
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    @wraps(function)
+    def widened(first, *rest):
+        given = tree_map_only(torch.Tensor, widen, (first, *rest))
+        return function(*given).to(first.dtype)
+
+    return widened
+
+
+@in_float32
 def norm(x, weight, eps):
     return rms_norm(x, x.shape[-1:], weight, eps)
 
@@ -45,7 +62,7 @@ streams_after = mhc_post_torch
 def streams_before(residual, *mixing, norm_weight, norm_eps, n_splits=1, tile_n=1):
     """Upstream's reference for the mix of the four streams, and then the norm."""
     post, comb, _, pre = mhc_pre_delayed_torch(residual, *mixing)
-    x = (pre.unsqueeze(-1) * residual).sum(1)
+    x = (pre.unsqueeze(-1) * residual).sum(1).to(residual.dtype)
     return post, comb, norm(x, norm_weight, norm_eps)
 
 
@@ -73,7 +90,7 @@ def read(cache, slots):
 
 def write(cache, slots, rows):
     slots, rows = slots[slots >= 0], rows[slots >= 0]
-    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = rows.to(cache.dtype)
 
 
 def attend(q, sources, scale, sinks=None):
@@ -86,6 +103,11 @@ def attend(q, sources, scale, sinks=None):
         masks.append(mask.scatter_(1, columns, True)[:, used >= 0])
         keys.append(read(cache, used[used >= 0]))
     keys, mask = torch.cat(keys), torch.cat(masks, 1).unsqueeze(1)
+    return _weigh(q, keys, mask, scale, sinks)
+
+
+@in_float32
+def _weigh(q, keys, mask, scale, sinks):
     scores = (q @ keys.T * scale).masked_fill(~mask, -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
     if sinks is not None:

@@ -22,6 +22,8 @@ class Worker(CPUWorker):
         model_runner.KVBlockZeroer = CPUKVBlockZeroer
         name = self.model_config.hf_config.model_type
         importlib.import_module(f"tests.support.cuda_models.{name}").install()
+        # The interpreter has no arithmetic in 16 bits.
+        twins.Twinned.use_twins = self.model_config.dtype != torch.float32
         super().load_model(**options)
 
     def use_twins(self):

@@ -31,7 +31,7 @@ from vllm.v1.request import Request
 
 logger = init_logger(__name__)
 
-# Busy chat leaves the self-check this much of the time, so that it ends on any host.
+# The most of PoC's share that the self-check takes. It lets a check end on a busy host.
 _PROBE_SHARE = 0.02
 
 
