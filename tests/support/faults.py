@@ -18,8 +18,8 @@ def stale_block_hash(poc):
     return patch.object(poc._reflections, "load", poc._reflections.vectors)
 
 
-def skipped_last_reflection(poc):
-    """On the fast path, with or without a graph."""
+def skipped_reflection(poc):
+    """In this rank's last layer, on the fast path, with or without a graph."""
     load = poc._reflections.load
 
     def without_the_last(block_hash):
@@ -74,8 +74,8 @@ class FaultyWorker(TapedWorker):
         super().load_model(**options)
 
     @torch.inference_mode()
-    def inject(self, fault, rank=None):
-        if rank is None or int(rank) == get_world_group().rank:
+    def inject(self, fault, ranks):
+        if str(get_world_group().rank) in ranks:
             self._faults.enter_context(globals()[fault](self.model_runner.poc))
 
     def repair(self):

@@ -7,7 +7,7 @@ import pytest
 from tests.support import checks, restart, tiny_models
 from tests.support.oracle import Oracle
 from tests.support.receiver import wait_until
-from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
+from tests.support.server import INSPECTED, INTERPRETED, Server
 
 pytestmark = pytest.mark.slow
 
@@ -22,7 +22,8 @@ def running(tmp_path_factory):
     flags = ["--enable-poc", "--worker-cls=tests.support.faults.FaultyWorker"]
     flags += [restart.FLAG, "--self-check=on"]
     flags += ["--poc-step-tokens=24", "--max-num-batched-tokens=32", "--block-size=32"]
-    env = INSPECTED | INTERPRETED | ONE_PROCESS | {"TAPED_PIECES": "breakable"}
+    flags += ["--pipeline-parallel-size=2"]
+    env = INSPECTED | INTERPRETED | {"TAPED_PIECES": "breakable"}
     with Server(model, *flags, env=env) as server:
         yield server
 
@@ -54,7 +55,7 @@ def test_a_sound_server_starts_on_the_fast_path(server):
 
 
 def test_a_fault_that_begins_in_service_is_caught_after_the_round(server, receiver):
-    server.rpc("inject", "stale_block_hash")
+    server.rpc("inject", "stale_block_hash", "0")
     with server.mining(url=receiver.url, seq_len=4):
         wait_until(lambda: server.num_mined() >= 4, 300)
     wait_until(lambda: server.path("prefill") == "eager", 300)
@@ -64,17 +65,18 @@ def test_a_fault_that_begins_in_service_is_caught_after_the_round(server, receiv
 
 
 @pytest.mark.parametrize(
-    ("fault", "expected", "cause"),
+    ("fault", "ranks", "expected", "cause"),
     [
-        ("stale_block_hash", ("eager", "eager"), "a CUDA graph does not give the bits"),
-        ("stale_route_seeds", ("eager", "eager"), "a CUDA graph does not give"),
-        ("skipped_last_reflection", ("eager", "eager"), "nonces beyond"),
-        ("wrong_at_large_sizes", ("plain", "plain"), "twin: reflect on rank 0"),
-        ("wrong_pick_order", ("plain", "fast"), "twin: project on rank 0"),
+        ("stale_block_hash", "01", ("eager", "eager"), "a CUDA graph does not give"),
+        ("stale_route_seeds", "01", ("eager", "eager"), "a CUDA graph does not give"),
+        ("skipped_reflection", "1", ("eager", "eager"), "nonces beyond"),
+        ("wrong_at_large_sizes", "1", ("plain", "plain"), "twin: reflect on rank 1)"),
+        ("wrong_pick_order", "01", ("plain", "fast"), "twin: project on rank 0"),
     ],
 )
-def test_start_up_steps_around(server, fault, expected, cause):
-    server.rpc("inject", fault)
+def test_start_up_steps_around(server, fault, ranks, expected, cause):
+    """The second rank has the last layer."""
+    server.rpc("inject", fault, ranks)
     server.ok("/start")
     assert paths(server) == expected
     assert cause in last_report(server)
