@@ -5,12 +5,15 @@ the shape of each reply, never at a number in it.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import pytest
 
 from tests.nullgpu.models import DEEPSEEK, GLM, MINIMAX, Model
 from tests.nullgpu.server import NullServer
 from tests.replay import network
+from tests.support.receiver import wait_until
+from tests.support.server import INSPECTED
 
 PREFILL = {"seq_len": 1024, "k_dim": 12}
 DECODE = {"scheme": "decode", "seq_len": 256, "max_tokens": 256}
@@ -34,13 +37,18 @@ class Case:
         return self.has_graphs and "--no-poc-compile" not in self.flags
 
 
-# FlashInfer's attention takes too long to compile, and FlashAttention 3 comes built.
+# FlashInfer's attention takes long to compile, and FlashAttention 3 comes built.
 _FLASH = "--attention-backend=FLASH_ATTN"
 _UNCOMPILED = ("eager layers", "in both schemes")
 CASES = {
     # Without an extensible cache, vLLM captures twice: first to measure the memory.
     "minimax-tp1": Case(
         MINIMAX, f"{_FLASH} --moe-backend=triton --no-enable-extensible-kv-cache"
+    ),
+    "minimax-flashinfer": Case(
+        MINIMAX,
+        "--attention-backend=FLASHINFER --moe-backend=triton",
+        logs=("compiled layers", "FLASHINFER"),
     ),
     "minimax-tp2": Case(MINIMAX, f"{_FLASH} --moe-backend=triton -tp=2", 2),
     # A single nonce leaves one rank idle.
@@ -58,7 +66,7 @@ CASES = {
     "glm": Case(
         GLM,
         logs=(
-            "kda_prefill_backend=triton and sparse_mla_force_mqa=True",
+            "decode_backend=stock, sparse_mla_force_mqa=True",
             "in the decode scheme only",
         ),
     ),
@@ -73,7 +81,9 @@ def case(request):
 @pytest.fixture(scope="module")
 def server(case):
     flags = case.flags.split()
-    with NullServer(case.model, *flags, num_devices=case.num_devices) as running:
+    flags.append("--worker-extension-cls=tests.nullgpu.memory.ReplayMemory")
+    options = {"env": INSPECTED, "num_devices": case.num_devices}
+    with NullServer(case.model, *flags, **options) as running:
         yield running
 
 
@@ -86,6 +96,8 @@ def test_start(server, case):
     for text in case.logs:
         assert text in server.log
     assert bool(server.card.counts().captures) == case.has_graphs
+    assert server.log.count("scheme runs on fast, as it agrees") == 2
+    assert "noise kernels agree with their twins" in server.log
 
 
 def test_prefill_scheme(server, case):
@@ -114,6 +126,23 @@ def test_decode_scheme(server, case):
     assert verdict["n_total"] == len(NONCES)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "shape"), [("prefill", PREFILL), ("decode", DECODE)]
+)
+def test_a_round_and_its_validation_stay_on_the_fast_path(
+    server, receiver, scheme, shape
+):
+    shape = shape | {"max_tokens": 8} if scheme == "decode" else shape
+    with server.mining(url=receiver.url, **shape):
+        wait_until(server.num_mined, server.start_seconds)
+    checks = partial(server.metric, "vllm:poc_self_checks_total", scheme=scheme)
+    wait_until(lambda: checks(subject="round"), server.start_seconds)
+    wait_until(receiver.artifacts)
+    delivered = receiver.artifacts()[:5]
+    assert server.validate(delivered, **shape)["n_total"] == len(delivered)
+    assert (checks(outcome="failed"), server.path(scheme)) == (0, "fast")
+
+
 def test_chat_and_replay(server, case):
     body = network.chat(server)
     before = server.card.counts()
@@ -122,3 +151,14 @@ def test_chat_and_replay(server, case):
     assert bool((server.card.counts() - before).replays) == case.has_graphs
     replayed = network.replay(server, body, choice)
     assert len(network.positions(replayed)) == body["max_tokens"]
+
+
+def test_a_long_replay_fits_the_memory_that_was_set_aside(server):
+    body = network.chat(server, max_tokens=600, logprobs_mode=network.MODES[1])
+    body |= {"top_p": 0.9, "top_k": 50, "min_p": 0.1, "repetition_penalty": 1.1}
+    body |= {"structured_outputs": {"regex": "[!-~]+"}}
+    server.rpc("watch_replays")
+    network.audit(server, body, [9] * 600)
+    # Under pipeline parallelism, only the last rank scores.
+    *_, memory = server.ok("/collective_rpc", {"method": "replay_memory"})["results"]
+    assert 0 < memory["peak"] <= memory["set_aside"]
