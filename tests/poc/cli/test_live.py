@@ -173,6 +173,7 @@ def test_nonces_run_alone_even_where_batch_size_is_ignored(poc, served, faulty):
 def test_the_launch_tells_no_key_or_path(served):
     text = served.get("/v1/poc/launch").text
     assert '"max_num_seqs":4' in text
+    assert '"poc_priority":"chat"' in text  # Though no flag gave it.
     assert "tml-key" not in text
     assert "/" not in text
 

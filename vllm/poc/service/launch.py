@@ -13,6 +13,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 
 from vllm.config import VllmConfig
+from vllm.config.poc import PocConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.common.startup import redact_sensitive_args
 from vllm.fork.registry import under_profile
@@ -47,11 +48,13 @@ def _plain(args: Namespace) -> dict[str, Any]:
 
 
 def _chosen(config: VllmConfig) -> dict[str, Any]:
-    """What the engine or the profile fills in where no flag is given."""
+    """What the engine, a variable or the profile fills in where no flag is given."""
     extra = config.additional_config
     scheduler, attention = config.scheduler_config, config.attention_config
     return {
         "max_model_len": config.model_config.max_model_len,
+        "quantization": config.model_config.quantization,
+        "poc_priority": PocConfig.of(config).priority,
         "max_num_seqs": scheduler.max_num_seqs,
         "max_num_batched_tokens": scheduler.max_num_batched_tokens,
         "attention_config.sparse_mla_force_mqa": attention.sparse_mla_force_mqa,
