@@ -1,8 +1,4 @@
-"""`/v1/responses`, with the status "incomplete" for a request that was aborted.
-
-An error would not do here: upstream's handler cannot put one into a stream, or into a
-response that runs in the background.
-"""
+"""`/v1/responses`, with the status "incomplete" for a request that was aborted."""
 
 from collections.abc import AsyncIterator
 from typing import Any
@@ -12,9 +8,9 @@ from vllm.entrypoints.openai.responses.protocol import (
     ResponsesRequest,
     ResponsesResponse,
 )
-from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.fork import aborts
+from vllm.fork.response_errors import ReportingErrors
 from vllm.sampling_params import SamplingParams
 
 
@@ -26,7 +22,7 @@ def _was_aborted(context: Any) -> bool:
     return context.finish_reason == "abort"
 
 
-class Responses(OpenAIServingResponses):
+class Responses(ReportingErrors):
     async def responses_full_generator(
         self,
         request: ResponsesRequest,

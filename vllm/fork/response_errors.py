@@ -1,0 +1,66 @@
+"""Let an error of a running request reach the caller of `/v1/responses`.
+
+Upstream would break off a stream without a word, and leave a response that runs in the
+background queued for ever.
+"""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from typing import Any
+
+from openai.types.responses import ResponseErrorEvent
+
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+from vllm.entrypoints.serve.engine.protocol import ErrorInfo
+from vllm.exceptions import VLLMError
+
+
+class ReportingErrors(OpenAIServingResponses):
+    def _fail(self, request: ResponsesRequest, error: VLLMError) -> ErrorInfo:
+        info = self.create_error_response(error).error
+        stored = self.response_store.get(request.request_id)
+        if stored is not None and stored.status != "cancelled":
+            failure = {"code": str(info.code), "message": info.message}
+            self.response_store[request.request_id] = stored.model_copy(
+                update={"status": "failed", "error": failure}
+            )
+        return info
+
+    async def responses_stream_generator(
+        self, request: ResponsesRequest, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[Any, None]:
+        events = super().responses_stream_generator(request, *args, **kwargs)
+        num_events = 0
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    num_events += 1
+                    yield event
+        except VLLMError as error:
+            info = self._fail(request, error)
+            yield ResponseErrorEvent(
+                type="error",
+                code=str(info.code),
+                message=info.message,
+                param=info.param,
+                sequence_number=num_events,
+            )
+
+    async def _run_background_request(
+        self, request: ResponsesRequest, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            await super()._run_background_request(request, *args, **kwargs)
+        except VLLMError as error:
+            self._fail(request, error)
+
+    async def responses_background_stream_generator(
+        self, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[Any, None]:
+        events: Any = super().responses_background_stream_generator(*args, **kwargs)
+        async with aclosing(events):
+            async for event in events:
+                yield event
+                if event.type == "error":
+                    return
