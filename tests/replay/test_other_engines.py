@@ -114,8 +114,11 @@ def test_reasoning_gates_the_grammar_and_a_flag_chooses_stepping(tiny_model, tmp
 def test_without_the_flags_replay_and_the_noise_are_absent(tiny_model, served, sampled):
     env = ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}
     with Server(tiny_model("qwen3"), env=env) as server:
-        body = chat(server, max_tokens=24, logprobs_mode=MODES[1])
-        stock = answer(server, body | enforce([9]))
+        body = chat(server, max_tokens=24)
+        stock = answer(server, body)
+        refused = server.post("/v1/chat/completions", body | enforce([9]))
+        assert refused.status_code == 400
+        assert "--enable-replay" in refused.text
         imported = {line.rpartition("|")[2].strip() for line in server.log.splitlines()}
     assert "vllm.v1.worker.cpu.sampler" in imported
     assert not [name for name in imported if name.startswith("vllm.replay")]

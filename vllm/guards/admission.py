@@ -14,7 +14,7 @@ import numpy as np
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.guards import limits, schemas, wire
+from vllm.guards import grammar_options, limits, schemas, wire
 from vllm.guards.refusal import Refusal
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import _SAMPLING_EPS, SamplingParams
@@ -110,6 +110,7 @@ def admit(
         settle(request, config)
         wire.rehearse(request)
         if (params := request.sampling_params) is not None:
+            grammar_options.check(params.structured_outputs)
             schemas.check(params, config.features.strict_schemas, request.request_id)
         embeds = request.prompt_embeds
         # NaN would stay in KV blocks that other requests get next.

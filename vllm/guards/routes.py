@@ -1,7 +1,7 @@
-"""The guards that need HTTP: a body's shape, and the header for unenforced keywords."""
+"""The guards that need HTTP: a body's fields, and the header for dropped keywords."""
 
 from collections.abc import AsyncIterator, Callable
-from dataclasses import replace
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any, get_args
 
@@ -11,13 +11,14 @@ from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.params import Form
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
+from starlette._utils import get_route_path
 from starlette.datastructures import MutableHeaders, State
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.exceptions import VLLMValidationError
-from vllm.guards import grammar_watch, schemas, shapes
+from vllm.fork.paths import is_upstream_inference
+from vllm.guards import compiling, grammar_watch, ignored, invocations, schemas, shapes
 from vllm.guards.refusal import Refusal
 from vllm.sampling_params import SamplingParams
 
@@ -74,20 +75,26 @@ async def _check_tool_results(request: Request) -> None:
     shapes.check_tool_results(await request.json())
 
 
-def _unenforced(params: SamplingParams, state: State) -> list[str]:
-    assert params.structured_outputs is not None
+async def _check_fields(request: Request) -> None:
+    """The handler gets this same object, so it sees a change to the body."""
+    body = None
+    with suppress(ValueError):  # Not JSON, which the route reports.
+        body = await request.json()
+    if not isinstance(body, dict) or not is_upstream_inference(request.scope):
+        return
+    if (path := get_route_path(request.scope)) == "/invocations":
+        invocations.name_adapter(body, request.headers)
+    ignored.check(path, body, request.app.state.args)
+
+
+async def _unenforced(params: SamplingParams, state: State) -> list[str]:
+    outputs = params.structured_outputs
+    assert outputs is not None
     # A stream is not admitted yet, so no back end has been chosen for it.
-    if params.structured_outputs._backend is None:
-        params = SamplingParams(structured_outputs=replace(params.structured_outputs))
-        try:
-            params._validate_structured_outputs(
-                state.vllm_config.model_config,
-                state.vllm_config.structured_outputs_config,
-                state.online_renderer.renderer.tokenizer,
-            )
-        except (VLLMValidationError, ValueError):
-            return []  # The stream itself will report the error.
-    return schemas.unenforced(params)
+    backend = outputs._backend or await compiling.rehearse(
+        outputs, state.vllm_config, state.online_renderer.renderer.tokenizer
+    )
+    return schemas.unenforced(outputs, backend)
 
 
 class UnenforcedHeader:
@@ -102,7 +109,7 @@ class UnenforcedHeader:
             if (
                 watch.params is not None
                 and message.get("status") == HTTPStatus.OK
-                and (keywords := _unenforced(watch.params, scope["app"].state))
+                and (keywords := await _unenforced(watch.params, scope["app"].state))
             ):
                 MutableHeaders(scope=message)[HEADER] = ", ".join(keywords)
             await send(message)
@@ -121,7 +128,9 @@ def attach(app: FastAPI) -> None:
             if not isinstance(body.field_info, Form)
             for model in _models(body.field_info.annotation)
         ]
-        checks: list[Callable[..., Any]] = [_blame(models)] if models else []
+        checks: list[Callable[..., Any]] = (
+            [_blame(models), _check_fields] if models else []
+        )
         if models and route.path == _TOKENS_PATH:
             checks.append(_check_media)
         if models and route.path.startswith("/v1/messages"):

@@ -42,10 +42,9 @@ def _schemas(outputs: StructuredOutputsParams) -> list[Any]:
     return [] if outputs.json is None else [outputs.json]
 
 
-def unenforced(params: SamplingParams) -> list[str]:
-    """The dropped keywords. Call it after upstream's checks choose the back end."""
-    outputs = params.structured_outputs
-    if outputs is None or (backend := outputs._backend) is None:
+def unenforced(outputs: StructuredOutputsParams, backend: str | None) -> list[str]:
+    """The keywords that `backend` drops."""
+    if backend is None:
         return []
     # This is imported late because it loads jsonschema.
     from vllm.guards import keywords
@@ -60,7 +59,10 @@ def unenforced(params: SamplingParams) -> list[str]:
 
 
 def check(params: SamplingParams, strict: bool, request_id: str) -> None:
-    if not (keywords := ", ".join(unenforced(params))):
+    """Call it after upstream's checks choose the back end."""
+    if (outputs := params.structured_outputs) is None:
+        return
+    if not (keywords := ", ".join(unenforced(outputs, outputs._backend))):
         return
     # A replay is never refused: the network's validator would count that as a pass.
     if strict and not params.trace_decode_token_ids:

@@ -6,12 +6,14 @@ from contextlib import asynccontextmanager, suppress
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.routing import APIRoute
+from starlette._utils import get_route_path
 
 from vllm.release import body
 from vllm.release.renderer import ReleaseRenderer
 from vllm.release.tools import release_parser
 
-_CHAT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/render")
+_INVOCATIONS = "/invocations"
+_CHAT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/render", _INVOCATIONS)
 
 
 async def _adapt_body(request: Request) -> None:
@@ -19,7 +21,13 @@ async def _adapt_body(request: Request) -> None:
     fields = None
     with suppress(ValueError):  # Not JSON, which FastAPI reports.
         fields = await request.json()
-    if isinstance(fields, dict):
+    # `/invocations` stands for chat only if it has messages, and the model generates.
+    is_other = get_route_path(request.scope) == _INVOCATIONS and not (
+        isinstance(fields, dict)
+        and "messages" in fields
+        and getattr(request.app.state, "openai_serving_chat", None)
+    )
+    if isinstance(fields, dict) and not is_other:
         body.adapt(fields)
 
 
