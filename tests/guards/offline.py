@@ -1,12 +1,16 @@
 """Run by test_offline.py: an `LLM` of the wide model, with strict seeds."""
 
 import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
-from tests.guards import poison
+from tests.guards import adapters, poison
 from vllm import LLM, SamplingParams, envs
 from vllm.inputs import tokens_input
+from vllm.lora.request import LoRARequest
+from vllm.sampling_params import StructuredOutputsParams
 
 PROMPT = [5, 17, 99]
 HEALTHY = SamplingParams(temperature=0.8, seed=7, max_tokens=6, ignore_eos=True)
@@ -27,9 +31,28 @@ def add_unchecked(engine, name, **fields):
     engine.add_request(name, request, request.params)
 
 
+def reload_adapter(llm, model):
+    def answer(adapter):
+        [result] = llm.generate([list(range(5, 45))], HEALTHY, lora_request=adapter)
+        return result.outputs[0].token_ids, result.num_cached_tokens
+
+    with TemporaryDirectory() as folder, TemporaryDirectory() as other:
+        adapter = LoRARequest("policy", 1, adapters.save(model, folder, seed=1))
+        old, _ = answer(adapter)
+        assert answer(adapter) == (old, 32)
+        new, _ = answer(LoRARequest("other", 2, adapters.save(model, other, seed=2)))
+        assert new != old
+        adapters.save(model, folder, seed=2)
+        llm.llm_engine.add_lora(LoRARequest("policy", 1, folder, load_inplace=True))
+        assert [answer(adapter), answer(adapter)] == [(new, 0), (new, 32)]
+
+
 def main(model):
+    has_adapters = envs.VLLM_ENABLE_V1_MULTIPROCESSING  # Not under the interpreter.
     llm = LLM(
         model,
+        enable_lora=has_adapters,
+        block_size=32,
         strict_seeds=True,
         dtype="float32",
         enforce_eager=True,
@@ -63,6 +86,21 @@ def main(model):
     )
     assert last["stuck"].token_ids == [poison.A]
     assert "No token satisfies" in last["stuck"].stop_reason
+
+    wrong, right = (
+        result.outputs[0]
+        for result in llm.generate(
+            [PROMPT] * 2,
+            [
+                SamplingParams(structured_outputs=StructuredOutputsParams(json=schema))
+                for schema in ({"const": 1, "not": {"const": 1}}, {"const": 1})
+            ],
+        )
+    )
+    assert (wrong.finish_reason, right.finish_reason) == ("error", "stop")
+    assert "breaks the keyword not" in wrong.stop_reason
+    if has_adapters:
+        reload_adapter(llm, Path(model))
 
     with pytest.raises(ValueError, match="--strict-seeds"):
         tokens(llm, seed=2**32)

@@ -10,6 +10,7 @@ import json
 import random
 import sys
 import zlib
+from contextlib import asynccontextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from unittest.mock import Mock
@@ -108,7 +109,9 @@ class Engine:
         return masks
 
 
-async def run(flags, bodies):
+@asynccontextmanager
+async def serving(flags, make_engine=Engine):
+    """Yields a client of the real app, and its engine."""
     parser = cli_args.make_arg_parser(FlexibleArgumentParser())
     args = parser.parse_args(
         [*flags, "--disable-log-stats", *["--no-enable-poc"] * IS_FORK]
@@ -120,19 +123,24 @@ async def run(flags, bodies):
         model_config=engine_args.create_model_config(),
         structured_outputs_config=args.structured_outputs_config,
     )
-    engine = Engine(config)
+    engine = make_engine(config)
     app = build_app(args, TASKS, config.model_config)
     await init_app_state(engine, app.state, args, TASKS)
 
     transport = httpx.ASGITransport(app, raise_app_exceptions=False)
     client = httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+    async with app.router.lifespan_context(app):
+        yield client, engine
+
+
+async def run(flags, bodies):
     # As ordinary traffic would, this makes xgrammar the one back end of 0.30's engine.
     first = {
         "messages": [{"role": "user", "content": "Hi"}],
         "response_format": {"type": "json_object"},
     }
     results = []
-    async with app.router.lifespan_context(app):
+    async with serving(flags) as (client, engine):
         for body in [first, *bodies]:
             reply = await client.post("/v1/chat/completions", json=body)
             outcome = engine.seen if reply.is_success else {"error": reply.text}
