@@ -305,8 +305,8 @@ def test_ordinary_requests_keep_their_tokens(either_runner, oracle, ids):
 
 def test_completions_are_left_alone(served, ids):
     body = served.completion("Hello there", 1, logprobs=2, temperature=1, top_k=1)
-    body |= enforce([9]) | {"return_tokens_as_token_ids": True}
+    assert served.post("/v1/completions", body | enforce([9])).status_code == 400
+    body |= {"return_tokens_as_token_ids": True}
     (choice,) = served.ok("/v1/completions", body)["choices"]
-    assert choice["token_ids"] != [9]
     assert choice["logprobs"]["tokens"] == [f"token_id:{choice['token_ids'][0]}"]
     assert choice["logprobs"]["token_logprobs"][0] < -1
