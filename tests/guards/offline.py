@@ -87,6 +87,7 @@ def main(model):
     assert last["stuck"].token_ids == [poison.A]
     assert "No token satisfies" in last["stuck"].stop_reason
 
+    assert tokens(llm, allowed_token_ids=[3]) == [[3]]  # The second end-of-sequence id.
     wrong, right = (
         result.outputs[0]
         for result in llm.generate(

@@ -98,6 +98,8 @@ def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
     # Upstream does this at construction, but the field may be set later.
     if params.temperature < _SAMPLING_EPS:
         params.temperature = 0.0
+    # Likewise, or an in-process engine runs past a model's extra end-of-sequence ids.
+    params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
     # A smaller top_p would be 0 in float32, which leaves no token instead of the best.
     params.top_p = max(params.top_p, _LEAST_TOP_P)
     _enforce(params, partial(limits.violations, config=config))
