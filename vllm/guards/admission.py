@@ -14,7 +14,7 @@ import numpy as np
 
 from vllm.config import VllmConfig
 from vllm.exceptions import VLLMValidationError
-from vllm.guards import limits, schemas, wire
+from vllm.guards import grammar_options, limits, schemas, wire
 from vllm.guards.refusal import Refusal
 from vllm.pooling_params import PoolingParams
 from vllm.sampling_params import _SAMPLING_EPS, SamplingParams
@@ -98,6 +98,8 @@ def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
     # Upstream does this at construction, but the field may be set later.
     if params.temperature < _SAMPLING_EPS:
         params.temperature = 0.0
+    # Likewise, or an in-process engine runs past a model's extra end-of-sequence ids.
+    params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
     # A smaller top_p would be 0 in float32, which leaves no token instead of the best.
     params.top_p = max(params.top_p, _LEAST_TOP_P)
     _enforce(params, partial(limits.violations, config=config))
@@ -110,6 +112,7 @@ def admit(
         settle(request, config)
         wire.rehearse(request)
         if (params := request.sampling_params) is not None:
+            grammar_options.check(params.structured_outputs)
             schemas.check(params, config.features.strict_schemas, request.request_id)
         embeds = request.prompt_embeds
         # NaN would stay in KV blocks that other requests get next.
