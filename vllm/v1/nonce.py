@@ -28,7 +28,10 @@ class Way(msgspec.Struct, array_like=True, frozen=True):
     is_probe: bool = False
     """It yields to chat, and stays out of the metrics."""
     skips_graphs: bool = False
-    """Run what a CUDA graph holds, at the graph's padded shape, but not the graph."""
+    """Run what a CUDA graph holds, at the graph's padded shape, but not the graph.
+
+    A step that is padded for a full graph still replays it.
+    """
     is_blank: bool = False
     """Reflect and route by zeros, as a CUDA graph does while it is captured."""
     is_nudged: bool = False

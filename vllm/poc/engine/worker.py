@@ -223,7 +223,10 @@ class PocWorker:
         make = self._reflections.load if is_fast else self._reflections.vectors
         vectors = make(step.leader.block_hash if reflects else None)
 
-        graphs = self._current_graphs() if is_fast and not way.skips_graphs else None
+        # Attention's metadata for a padded full graph is valid only in that graph.
+        is_full = shape is not None and shape.cg_mode == CUDAGraphMode.FULL
+        skips = way.skips_graphs and not (is_full and size > batch.num_tokens)
+        graphs = self._current_graphs() if is_fast and not skips else None
         if graphs is not None and shape is not None and shape in graphs:
             step.feed(graphs.inputs.first(size), runner.vocab_size)
             self.graph_stats = make_cudagraph_stats(shape, batch.num_tokens)
