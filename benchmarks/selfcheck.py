@@ -124,7 +124,7 @@ def _compare(args: argparse.Namespace, servers: dict[str, Server]) -> None:
             time.sleep(1.2)
             with Receiver() as receiver, server.mining(url=receiver.url, batch_size=4):
                 start = time.monotonic()
-                wait_until(lambda s=server: s.num_mined() >= 8, 600)  # type: ignore[misc]
+                wait_until(lambda s=server: s.num_mined() >= 8, 600)
                 rates[name].append(server.num_mined() / (time.monotonic() - start))
             while (
                 name == "on" and server.metric(_CHECKS, subject="round") == num_checks

@@ -19,7 +19,8 @@ Generate = Callable[..., AsyncGenerator[RequestOutput, None]]
 def _num_masked(output: CompletionOutput, num_claimed: int) -> int:
     if output.cumulative_logprob != -math.inf:
         return 0
-    pairs = zip(output.token_ids[:num_claimed], output.logprobs or (), strict=False)
+    positions: Any = output.logprobs
+    pairs = zip(output.token_ids[:num_claimed], positions, strict=False)
     return sum(position[token].logprob == -math.inf for token, position in pairs)
 
 
