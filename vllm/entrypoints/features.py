@@ -18,6 +18,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
 from vllm.fork import registry
 from vllm.fork.aborts import AbortMiddleware
 from vllm.fork.bodies import BodyError
+from vllm.fork.logprobs.deferred import DeferredParts
 from vllm.fork.paths import needs_key as needs_key
 from vllm.logger import init_logger
 
@@ -82,6 +83,7 @@ async def _refuse_body(_: Request, error: Exception) -> JSONResponse:
 
 def attach(app: "FastAPI", supported_tasks: Collection[str] = ("generate",)) -> None:
     app.add_exception_handler(BodyError, _refuse_body)
+    app.add_middleware(DeferredParts)
     app.add_middleware(AbortMiddleware)
     has_engine = set(supported_tasks) != {"render"}
     for feature in registry.enabled(app.state.args):

@@ -1,0 +1,187 @@
+"""The handler of /v1/responses, with deferred logprobs, and errors that end a stream.
+
+A server that stores responses keeps their logprobs as objects, so it defers none.
+"""
+
+from collections import defaultdict
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from functools import partial
+from typing import Any
+
+from openai.types.responses import ResponseErrorEvent
+from openai.types.responses.response_output_text import Logprob
+
+from vllm.entrypoints.openai.responses.context import SimpleContext
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.openai.responses.streaming_events import _to_stream_logprobs
+from vllm.exceptions import GenerationError
+from vllm.fork import responses
+from vllm.fork.logprobs import deferred, stand_ins
+from vllm.fork.logprobs.rows import Rows
+from vllm.outputs import CompletionOutput
+from vllm.sampling_params import SamplingParams
+
+
+def _stand_in(key: int) -> list[Logprob]:
+    return [Logprob(token=str(key), bytes=[], logprob=0.0, top_logprobs=[])]
+
+
+def _delta_stand_in(key: int) -> list[Any]:
+    return _to_stream_logprobs(_stand_in(key))
+
+
+def _listed(
+    length: int, items: Callable[[slice], list[Any]], make: Callable[[int], list[Any]]
+) -> list[Any]:
+    if length <= stand_ins.FEW:
+        return items(slice(length))
+    return deferred.later(make, deferred.array(length, items))
+
+
+class _Unkept(list[Any]):
+    """Upstream would read every position of an output into its context at once."""
+
+    def extend(self, _: Any) -> None:
+        pass
+
+
+class _Failed(Exception):
+    """Carries a `GenerationError` past upstream's stream, which would crash on it."""
+
+
+async def _carrying_errors(results: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    try:
+        async for result in results:
+            yield result
+    except GenerationError as error:
+        raise _Failed(str(error)) from error
+
+
+class _Messages:
+    """Adds logprobs to the events of a stream that upstream made without any."""
+
+    def __init__(self, create: Callable[[Sequence[int], Any], list[Logprob]]) -> None:
+        self._create = create
+        # For each message, its tokens and their positions in the whole answer.
+        self._token_ids: dict[str, list[int]] = defaultdict(list)
+        self._positions: dict[str, list[int]] = defaultdict(list)
+        self._answer: Sequence[Any] = ()
+
+    def fill(self, event: Any, output: CompletionOutput) -> None:
+        if event.type == "response.output_text.delta":
+            self._fill_delta(event, output.token_ids, output.logprobs)
+        elif event.type == "response.content_part.done":
+            self._fill_parts(event.item_id, [event.part])
+        elif event.type == "response.output_item.done":
+            self._fill_parts(event.item.id, getattr(event.item, "content", None))
+        elif event.type in ("response.completed", "response.incomplete"):
+            for item in event.response.output:
+                self._fill_parts(item.id, getattr(item, "content", None))
+
+    def _fill_delta(self, event: Any, token_ids: Sequence[int], rows: Any) -> None:
+        self._answer = Rows(rows.flat, rows.tokenizer)
+        self._token_ids[event.item_id] += token_ids
+        self._positions[event.item_id] += range(rows.start, rows.start + len(rows))
+
+        def items(block: slice) -> list[Any]:
+            return _to_stream_logprobs(self._create(token_ids[block], rows[block]))
+
+        event.logprobs = _listed(len(token_ids), items, _delta_stand_in)
+
+    def _fill_parts(self, item_id: str, parts: Any) -> None:
+        if token_ids := self._token_ids.get(item_id):
+            positions = self._positions[item_id]
+
+            def items(block: slice) -> list[Logprob]:
+                rows = [self._answer[position] for position in positions[block]]
+                return self._create(token_ids[block], rows)
+
+            for part in parts:
+                part.logprobs = _listed(len(token_ids), items, _stand_in)
+
+
+class Responses(responses.Responses):
+    def _defers(self, request: ResponsesRequest, context: Any) -> bool:
+        return (
+            deferred.is_on()
+            and not self.enable_store
+            and isinstance(context, SimpleContext)
+            and request.is_include_output_logprobs()
+        )
+
+    def _create_response_logprobs(
+        self, token_ids: Sequence[int], logprobs: Any, *args: Any, **kwargs: Any
+    ) -> list[Logprob]:
+        create = super()._create_response_logprobs
+        if self.enable_store or not isinstance(logprobs, Rows):
+            return create(token_ids, logprobs, *args, **kwargs)
+
+        def items(block: slice) -> list[Logprob]:
+            return create(token_ids[block], logprobs[block], *args, **kwargs)
+
+        return _listed(len(token_ids), items, _stand_in)
+
+    async def responses_full_generator(
+        self,
+        request: ResponsesRequest,
+        sampling_params: SamplingParams,
+        result_generator: AsyncIterator[Any],
+        context: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if self._defers(request, context):
+            context._accumulated_logprobs = _Unkept()
+        try:
+            return await super().responses_full_generator(
+                request, sampling_params, result_generator, context, *args, **kwargs
+            )
+        except GenerationError as error:
+            # Raised in the background, it would leave the response queued for ever.
+            return self.create_error_response(error)
+
+    async def responses_stream_generator(
+        self,
+        request: ResponsesRequest,
+        sampling_params: SamplingParams,
+        results: AsyncIterator[Any],
+        context: Any,
+        model_name: str,
+        tokenizer: Any,
+        *args: Any,
+    ) -> AsyncGenerator[Any, None]:
+        messages = None
+        if self._defers(request, context):
+            context._accumulated_logprobs = _Unkept()
+            # Upstream hides the logprobs along with the reasoning.
+            if request.include_reasoning or context.response_parser is None:
+                create = partial(
+                    super()._create_response_logprobs,
+                    tokenizer=tokenizer,
+                    top_logprobs=request.top_logprobs,
+                )
+                messages = _Messages(create)
+                request = request.model_copy(update={"include": None})
+        events = super().responses_stream_generator(
+            request,
+            sampling_params,
+            _carrying_errors(results),
+            context,
+            model_name,
+            tokenizer,
+            *args,
+        )
+        num_events = 0
+        try:
+            async for event in events:
+                if messages is not None and context.last_output is not None:
+                    messages.fill(event, context.last_output.outputs[0])
+                num_events += 1
+                yield event
+        except _Failed as failure:
+            yield ResponseErrorEvent(
+                type="error",
+                code="server_error",
+                message=str(failure),
+                sequence_number=num_events,
+            )
