@@ -18,6 +18,7 @@ def server(tiny_model, tmp_path_factory):
     path = tmp_path_factory.mktemp("nan") / "model"
     model = tiny_models.with_nan(tiny_model("qwen3"), path, tiny_models.EMBEDDINGS, 255)
     args = ["--enable-poc", "--worker-cls=tests.support.workers.CountingWorker"]
+    args.append("--enable-tinker")
     with Server(model, *args, *BLOCKS, env=INSPECTED | ONE_PROCESS) as running:
         yield running
 
@@ -33,6 +34,31 @@ def test_chat_that_meets_nan_spoils_neither_chat_nor_nonces(server):
     assert server.metric("vllm:prefix_cache_hits_total") == 0
     server.greedy(checks.long_prompt(257), 1)
     assert server.metric("vllm:prefix_cache_hits_total") == 256
+
+
+TEXT = "aí"  # Its last byte is the token 255.
+CHAT = {"messages": [{"role": "user", "content": TEXT}], "max_tokens": 2}
+SAMPLE = {"prompt": {"chunks": [{"tokens": [9, 255, 9]}]}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/completions", {"prompt": TEXT, "n": 2}),
+        ("/v1/completions", {"prompt": TEXT, "echo": True, "logprobs": 0}),
+        ("/v1/chat/completions", CHAT | {"logprobs": True}),
+        ("/v1/messages", CHAT),
+        ("/v1/responses", {"input": TEXT}),
+        ("/inference/v1/generate", {"token_ids": [255], "sampling_params": {}}),
+        ("/sample", SAMPLE | {"prompt_logprobs": True}),
+    ],
+)
+def test_every_route_says_that_the_model_gave_nan(server, path, body):
+    body = body | {"model": server.model}
+    reply = server.post(path, body)
+    assert (reply.status_code, "The model gave NaN" in reply.text) == (500, True)
+    if path != "/sample":
+        assert "The model gave NaN" in server.post(path, body | {"stream": True}).text
 
 
 def test_an_eager_server_compiles_nothing(server):
@@ -68,7 +94,8 @@ def test_a_perturbation_that_overflowed_spoils_nothing_once_undone(tiny_model):
 
         fresh = results()
         server.ok("/perturb", {"seed": 1, "sigma": 1000})
-        server.greedy(checks.long_prompt(1020), 1)  # It takes every block.
+        body = server.completion(checks.long_prompt(1020), 1)  # It takes every block.
+        assert "gave NaN" in server.post("/v1/completions", body).text
         assert CLEARING in server.log
         server.ok("/reset")
         assert results() == fresh

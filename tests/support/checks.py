@@ -183,7 +183,8 @@ def assert_chats_nan_stays_its_own(server, oracle, nan_token):
     for index in range(4):
         prompt = [*finite, nan_token, *long_prompt(200 + index)]
         body = server.completion(prompt, 1, cache_salt=str(index) if index else None)
-        assert server.ok("/v1/completions", body)["choices"][0]["token_ids"] == [0]
+        reply = server.post("/v1/completions", body)
+        assert (reply.status_code, "gave NaN" in reply.text) == (500, True)
     for prompt in (finite, PROMPT, PROMPT[:1]):
         assert server.greedy(prompt, 4) == oracle.greedy(prompt, 4)
     for seq_len in (1, 2, 33):
