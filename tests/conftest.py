@@ -37,6 +37,7 @@ def _serve_everything(model, env):
     env = env | INSPECTED | ONE_PROCESS
     flags += ["--block-size=32", "--poc-step-tokens=32", "--sampling-noise=philox"]
     flags += ["--perturb-members=3"]
+    flags += ["--worker-extension-cls=tests.support.workers.Reseeding"]
     with Server(model, *flags, env=env, api_key="tml-key") as server:
         yield server
 

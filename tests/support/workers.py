@@ -8,7 +8,15 @@ from vllm.compilation.passes.utility.fix_functionalization import (
     FixFunctionalizationPass,
 )
 from vllm.config import CompilationMode
+from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.cpu_worker import CPUWorker
+
+
+class Reseeding:
+    """For --worker-extension-cls."""
+
+    def seed_as_at_start(self):
+        set_random_seed(self.model_config.seed)
 
 
 class CountingWorker(CPUWorker):

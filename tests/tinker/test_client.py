@@ -40,6 +40,13 @@ class Backend:
                 self.hung_up.set()
         if step == "hang up":
             request.transport.close()
+        if step == "NaN in the prompt":
+            error = {"message": "Out of range float values are not JSON compliant: nan"}
+            return web.json_response({"error": error}, status=400)
+        if step == "NaN in the sample":
+            reply = generate_reply([0])
+            reply["choices"][0]["logprobs"]["content"][0]["logprob"] = -9999.0
+            return web.json_response(reply)
         if isinstance(step, int):
             error = {"error": {"message": "the cause"}}
             return web.json_response(error, status=step, headers={"Location": self.url})
@@ -142,6 +149,8 @@ def test_passing_failures_are_retried_a_bounded_number_of_times(run, failure):
         (400, 400, "the cause"),
         (500, 500, "the cause"),
         ("abort", 503, "aborted"),
+        ("NaN in the prompt", 500, "gave NaN"),
+        ("NaN in the sample", 500, "gave NaN"),
     ],
 )
 def test_other_failures_are_raised_at_once(run, failure, status, cause):

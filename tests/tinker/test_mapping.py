@@ -1,6 +1,7 @@
 import asyncio
 import pickle
 
+import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
@@ -9,6 +10,7 @@ from tests.tinker.support import generate_reply, payload
 from vllm.tinker import mapping
 from vllm.tinker.errors import AbortedError, SampleError
 from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
+from vllm.utils.serial_utils import numpy2base64
 
 
 def engine_params(**fields):
@@ -83,6 +85,21 @@ def test_grouping_samples_into_calls_keeps_their_seeds(num_samples, max_n, score
         mapping.sample_seed(5, index) for index in range(num_samples)
     ]
     assert all(c["n"] <= (1 if "prompt_logprobs" in c else max_n) for c in calls)
+
+
+def test_unseeded_samples_do_not_leave_their_seeds_to_the_server():
+    calls = engine_params(num_samples=3) + engine_params(num_samples=3)
+    assert len({call["seed"] for call in calls}) == 6
+
+
+def test_nan_from_a_stock_server_is_an_error():
+    scores = numpy2base64(np.full((2, 2), np.nan, np.float32))
+
+    async def generate(body):
+        return generate_reply(prompt_token_id_logprobs=scores)
+
+    with pytest.raises(SampleError, match="gave NaN"):
+        asyncio.run(mapping.sample(SampleRequest.parse(targets([1] * 4)), generate))
 
 
 def test_the_prompt_is_scored_once_and_a_greedy_sample_is_computed_once():

@@ -25,6 +25,10 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork.access import Access, State, Use
+from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.tokens import OutputRequest
+from vllm.logprobs import FlatLogprobs, Logprob
+from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.poc.service.gate import ROUND_ACTIVE, InferenceGate
 from vllm.tinker import routes, sdk_routes, sessions
 from vllm.utils.argparse_utils import FlexibleArgumentParser
@@ -58,8 +62,13 @@ class Engine:
         self.calls.append(raw_request.headers)
         while self.ending is None:  # noqa: ASYNC110
             await asyncio.sleep(0.01)
-        reply = generate_reply(finish_reason=self.ending)
-        return RenderedGenerateResponse([orjson.dumps(reply)])
+        if not isinstance(request, OutputRequest):
+            return RenderedGenerateResponse([orjson.dumps(generate_reply())])
+        rows = Rows(FlatLogprobs(), None)
+        for token in 7, 8:
+            rows.flat.append({token: Logprob(-token / 8)})
+        output = CompletionOutput(0, "", [7, 8], None, rows, finish_reason=self.ending)
+        return RequestOutput("", None, request.token_ids, None, [output], True)
 
 
 @pytest.fixture

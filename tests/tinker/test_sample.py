@@ -125,6 +125,28 @@ def test_a_seed_repeats_its_samples_differ_and_the_next_seed_shares_none(served)
     assert len({*draw(None), *draw(None)}) == 12
 
 
+def test_fresh_servers_give_different_unseeded_samples(served):
+    params = {"max_tokens": 8, "ignore_eos": True}
+
+    def by_completions():
+        body = params | {"prompt": PROMPT, "return_token_ids": True}
+        return served.ok("/v1/completions", body)["choices"][0]["token_ids"]
+
+    def by_generate():
+        body = {"token_ids": PROMPT, "sampling_params": params}
+        return served.ok("/inference/v1/generate", body)["choices"][0]["token_ids"]
+
+    def repeats(draw):
+        served.rpc("seed_as_at_start")
+        first = draw()
+        served.rpc("seed_as_at_start")
+        return draw() == first
+
+    assert repeats(by_completions)  # As on stock.
+    assert not repeats(by_generate)
+    assert not repeats(lambda: tokens_of(sample(served)))
+
+
 @pytest.mark.parametrize("name", ["stop", "stop_strings", "stop_tokens"])
 def test_a_stop_ends_the_sample_and_stays_in_it(served, name):
     params = {"seed": 3, "max_tokens": 24}

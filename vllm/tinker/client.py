@@ -14,7 +14,7 @@ import orjson
 from yarl import URL
 
 from vllm.tinker import mapping
-from vllm.tinker.errors import SampleError
+from vllm.tinker.errors import NaNError, SampleError
 from vllm.tinker.mapping import Json
 from vllm.tinker.schemas import SampleRequest
 
@@ -22,6 +22,8 @@ CONNECT_TIMEOUT_S = 10.0
 FIRST_PAUSE_S = 0.5
 MAX_PAUSE_S = 10.0
 
+# A stock server's 400 for NaN among a prompt's logprobs.
+_UNWRITABLE = b"Out of range float values are not JSON compliant"
 _PASSING = (
     HTTPStatus.TOO_MANY_REQUESTS,
     HTTPStatus.BAD_GATEWAY,
@@ -170,6 +172,8 @@ class RemoteInferenceClient:
                     return orjson.loads(content)
                 except ValueError:
                     status, content = HTTPStatus.BAD_GATEWAY, b"the reply is not JSON"
+            if status == HTTPStatus.BAD_REQUEST and _UNWRITABLE in content:
+                raise NaNError
             if status not in _PASSING:
                 break
         raise SampleError(status, f"{URL(url).with_user(None)}: {_cause(content)}")

@@ -31,6 +31,17 @@ class AbortedError(SampleError):
         super().__init__(status, message)
 
 
+class NaNError(SampleError):
+    """Found in a stock server's reply. Ours fails the call itself."""
+
+    def __init__(
+        self,
+        status: int = HTTPStatus.INTERNAL_SERVER_ERROR,
+        message: str = "The model gave NaN in place of scores",
+    ) -> None:
+        super().__init__(status, message)
+
+
 class BrokenWeightsError(SampleError):
     """The server has no whole set of weights, and waiting will not mend that."""
 

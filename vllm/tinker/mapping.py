@@ -5,13 +5,14 @@ and makes a call per sample. The samples are the same however they are grouped.
 """
 
 import asyncio
+import secrets
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
-from vllm.tinker.errors import AbortedError, SampleError
+from vllm.tinker.errors import AbortedError, NaNError, SampleError
 from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
 from vllm.tinker.schemas import Json as Json
-from vllm.tinker.scores import PromptScores, likeliest
+from vllm.tinker.scores import FLOOR, PromptScores, likeliest
 
 GENERATE_PATH = "/inference/v1/generate"
 
@@ -25,6 +26,11 @@ def sample_seed(seed: int, index: int) -> int:
     samples count up from there, as those of a call do in the engine.
     """
     return (seed * _GOLDEN_RATIO_64 % 2**64 * (2**32 - MAX_SAMPLES) >> 64) + index
+
+
+def fresh_seed() -> int:
+    """Left to themselves, all fresh servers would draw the same seeds."""
+    return secrets.randbits(64)
 
 
 def num_computed(request: SampleRequest) -> int:
@@ -51,6 +57,7 @@ def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
         "spaces_between_special_tokens": False,
     }
     tokens = request.prompt.joined()
+    seed = fresh_seed() if given.seed is None else given.seed
     bodies = []
     index, total = 0, num_computed(request)
     while index < total:
@@ -59,9 +66,7 @@ def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
         if not index and (scoring := PromptScores(request).params()):
             n = 1  # Each sample of the call would score the prompt again.
             params |= scoring
-        params["n"] = n
-        if given.seed is not None:
-            params["seed"] = sample_seed(given.seed, index)
+        params |= {"n": n, "seed": sample_seed(seed, index)}
         index += n
         bodies.append(
             {"model": request.model, "token_ids": tokens, "sampling_params": params}
@@ -78,6 +83,9 @@ def _sequence(request: SampleRequest, choice: Json) -> Json:
             HTTPStatus.INTERNAL_SERVER_ERROR, f"the sample ended with {reason!r}"
         )
     steps = choice["logprobs"]["content"]
+    # Stock writes the floor for NaN too, and no token that unlikely is ever sampled.
+    if any(step["logprob"] <= FLOOR for step in steps):
+        raise NaNError
     sequence = {
         "tokens": choice["token_ids"],
         "logprobs": [step["logprob"] for step in steps],
@@ -90,7 +98,7 @@ def _sequence(request: SampleRequest, choice: Json) -> Json:
         ]
     if request.return_weight_versions:
         sequence["weight_versions"] = choice["weight_versions"]
-    return sequence
+    return sequence | choice.get("written", {})
 
 
 async def sample(

@@ -16,7 +16,7 @@ from vllm.entrypoints.serve.utils.api_utils import load_aware_call, with_cancell
 from vllm.tinker import bodies, sdk_routes, wire
 from vllm.tinker.errors import SampleError
 from vllm.tinker.futures import Futures
-from vllm.tinker.mapping import GENERATE_PATH
+from vllm.tinker.mapping import GENERATE_PATH, fresh_seed, sample_seed
 from vllm.tinker.sampler import Sampler
 from vllm.tinker.schemas import SampleRequest
 from vllm.tinker.sessions import Sessions
@@ -52,6 +52,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     serving = getattr(app.state, "serving_tokens", None)
     if serving is None:
         raise ValueError("--enable-tinker needs a model that generates text")
+    serving.draw_seed = lambda: sample_seed(fresh_seed(), 0)
     app.state.tinker_sampler = Sampler(serving)
     sessions = app.state.tinker_sessions = Sessions(Futures())
     sweeper = asyncio.create_task(sessions.sweep_for_ever())

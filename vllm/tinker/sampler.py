@@ -4,23 +4,20 @@ import asyncio
 from http import HTTPStatus
 from itertools import count
 
-import orjson
 from fastapi import Request
 
-from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
-    GenerateRequest,
-    GenerateResponseBase,
-    RenderedGenerateResponse,
-)
-from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork.access import Access, State
+from vllm.fork.logprobs import deferred
+from vllm.fork.logprobs.tokens import OutputRequest, Tokens
 from vllm.logger import init_logger
-from vllm.tinker import mapping
+from vllm.outputs import RequestOutput
+from vllm.tinker import mapping, written
 from vllm.tinker.errors import AbortedError, BrokenWeightsError, SampleError
 from vllm.tinker.mapping import Json
 from vllm.tinker.schemas import SampleRequest
@@ -48,7 +45,7 @@ def _inner_request(raw_request: Request, request: SampleRequest) -> Request:
 
 
 class Sampler:
-    def __init__(self, serving: ServingTokens) -> None:
+    def __init__(self, serving: Tokens) -> None:
         self._serving = serving
         self._engine = serving.engine_client
         self._turn = asyncio.Lock()
@@ -93,7 +90,7 @@ class Sampler:
             # One call starts in each turn of the event loop, so /health gets its turns.
             async with self._turn:
                 await asyncio.sleep(0)
-            return await self._generate(body, inner)
+            return await written.reply(request, await self._generate(body, inner))
 
         try:
             async with Access.of(self._engine).together():
@@ -116,15 +113,11 @@ class Sampler:
         except GracefulHTTPError as error:
             raise _error(create_error_response(error)) from None
 
-    async def _generate(self, body: Json, inner: Request) -> Json:
-        request = GenerateRequest.model_validate(body)
-        reply = await self._serving.serve_tokens(request, inner)
-        if isinstance(reply, RenderedGenerateResponse):
-            return orjson.loads(b"".join(reply.parts))
-        if isinstance(reply, GenerateResponseBase):
-            return reply.model_dump(mode="json")
-        assert isinstance(reply, ErrorResponse)
-        # The handler turns its own cancellation into an error reply.
-        if (task := asyncio.current_task()) and task.cancelling():
-            raise asyncio.CancelledError
-        raise _error(reply)
+    async def _generate(self, body: Json, inner: Request) -> RequestOutput:
+        request = OutputRequest.model_validate(body)
+        with deferred.deferring():  # So that the logprobs stay in arrays.
+            reply: object = await self._serving.serve_tokens(request, inner)
+        if isinstance(reply, ErrorResponse):
+            raise _error(reply)
+        assert isinstance(reply, RequestOutput)
+        return reply

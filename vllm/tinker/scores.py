@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from vllm.tinker.errors import NaNError
 from vllm.tinker.schemas import Json, SampleRequest, TokenMatrix
 
-_FLOOR = -9999.0  # JSON has no minus infinity; upstream's routes write this instead.
+FLOOR = -9999.0  # JSON has no minus infinity; upstream's routes write this instead.
 
 
 def likeliest(entries: Iterable[tuple[int | str, Json]], k: int) -> list[list[Any]]:
@@ -48,12 +49,13 @@ class _Targets:
         ids = self._ids.tolist()
         return [ids[a:b] for a, b in pairwise(self._bounds[start:].tolist())]
 
-    def result(self, encoded: str, start: int) -> Json:
+    def result(self, scores: np.ndarray, start: int) -> Json:
         """The engine's scores for `rows_from(start)`, laid out as the request was."""
-        scores = np.load(io.BytesIO(base64.b64decode(encoded)))
+        if np.isnan(scores).any():
+            raise NaNError
         columns = np.arange(len(self._ids)) - self._bounds[self._rows]
         data = np.zeros(len(self._matrix.data), np.float32)
-        data[self._cells] = np.fmax(scores[self._rows - start, columns], _FLOOR)
+        data[self._cells] = np.fmax(scores[self._rows - start, columns], FLOOR)
         layout = self._matrix.model_dump(exclude={"data"}, exclude_none=True)
         return layout | {"dtype": "float32", "data": data.tolist()}
 
@@ -83,16 +85,28 @@ class PromptScores:
             params["skip_reading_prefix_cache"] = False
         return params
 
+    @property
+    def num_unscored(self) -> int:
+        """The leading tokens that get no logprobs, if the others get any."""
+        return (self._first_row or 0) + 1
+
+    def of_targets(self, scores: np.ndarray | None) -> Json:
+        if self._targets is None or scores is None:
+            return {}
+        return {"target_prompt_logprobs": self._targets.result(scores, self._start)}
+
     def read(self, reply: Json) -> Json:
         """The result's fields, from the reply to a call with `params`."""
+        if "written" in reply:
+            return reply["written"]
         request = self._request
         fields: Json = {}
         if self._targets:
-            scores = reply["prompt_token_id_logprobs"]
-            fields["target_prompt_logprobs"] = self._targets.result(scores, self._start)
+            saved = base64.b64decode(reply["prompt_token_id_logprobs"])
+            fields = self.of_targets(np.load(io.BytesIO(saved)))
         if self._first_row is None:
             return fields
-        unscored = [None] * (self._first_row + 1)
+        unscored = [None] * self.num_unscored
         rows = reply["prompt_logprobs"][len(unscored) :]
         if request.wants_prompt_logprobs:
             scored = zip(rows, request.prompt.joined()[len(unscored) :], strict=True)

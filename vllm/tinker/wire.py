@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 import orjson
 
+from vllm.tinker import tables
 from vllm.tinker.mapping import Json
 
 MEDIA_TYPE = "application/x-protobuf"
@@ -57,9 +58,8 @@ def _sequence(sequence: Json) -> bytes:
 
 
 def _top(rows: list[Any]) -> bytes:
-    rows = [row or [] for row in rows]
-    k = max(1, *map(len, rows))
-    table = np.array([row + [_EMPTY] * (k - len(row)) for row in rows])
+    table = tables.padded(rows, _EMPTY)
+    k = table.shape[1]
     return _message(_ints(table[..., 0]), _floats(table[..., 1]), k, len(rows))
 
 
@@ -98,6 +98,4 @@ def to_json(result: Json) -> bytes:
 def from_json(text: bytes) -> bytes:
     """The protobuf message of what `to_json` gave."""
     fields = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
-    sequences = msgspec.json.decode(fields.pop("sequences"), type=list[msgspec.Raw])
-    result = {name: msgspec.json.decode(value) for name, value in fields.items()}
-    return encode(result | {"sequences": map(msgspec.json.decode, sequences)})
+    return encode({name: tables.load(name, value) for name, value in fields.items()})
