@@ -135,6 +135,15 @@ def test_the_profile_takes_the_path_that_was_served(managed, tiny_model):
     assert managed.generate([1], model=tiny_model("qwen3")) == managed.generate([1])
 
 
+@pytest.mark.parametrize(("top", "mode"), [("9", "raw"), ("0", "processed")])
+def test_the_profile_guesses_a_replays_mode_and_names_it(managed, top, mode):
+    claim = {"tokens": [{"token": "70", "top_tokens": [top] * 10}]}
+    reply = managed.ok(CHAT, replay_of(managed, enforced_tokens=claim, top_k=1))
+    assert reply["logprobs_mode"] == f"{mode}_logprobs"
+    first = reply["choices"][0]["logprobs"]["content"][0]
+    assert (first["logprob"] == -9999) == (mode == "processed")
+
+
 def test_every_route_says_that_a_round_cut_it_short(managed):
     chat = {"model": "name", "messages": MESSAGES, "max_tokens": 900, "temperature": 0}
     response = {"model": "name", "input": "Hello", "max_output_tokens": 900}

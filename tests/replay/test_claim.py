@@ -1,3 +1,8 @@
+import asyncio
+import json
+from contextlib import suppress
+
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -19,12 +24,22 @@ def with_top(top_tokens):
     return {"tokens": [{"token": "9", "top_tokens": top_tokens}]}
 
 
-@given(_CLAIMS)
-def test_any_json_gives_ids_or_a_bad_claim(value):
-    assert claim.guess_mode(value) in ("raw_logprobs", "processed_logprobs")
+def read(value):
+    mode = asyncio.run(claim.guess_mode(value))
     try:
-        ids = claim.token_ids(value)
-    except claim.BadClaim:
+        return mode, asyncio.run(claim.token_ids(value))
+    except claim.BadClaim as error:
+        return mode, f"{error.blames}: {error.message}"
+
+
+@given(_CLAIMS)
+def test_any_json_gives_ids_or_a_bad_claim_whether_parsed_or_not(value):
+    mode, ids = read(value)
+    assert mode in ("raw_logprobs", "processed_logprobs")
+    with suppress(ValueError):  # JSON has no NaN, so such a claim comes parsed.
+        text = json.dumps(value, allow_nan=False).encode()
+        assert read(msgspec.Raw(text)) == (mode, ids)
+    if isinstance(ids, str):
         return
     assert ids == [int(entry["token"]) for entry in value["tokens"]]
     assert all(token_id >= 0 for token_id in ids)
@@ -32,8 +47,10 @@ def test_any_json_gives_ids_or_a_bad_claim(value):
 
 @pytest.mark.parametrize("token", ["", " 1", "1\n", "1_0", "٣", "9" * 5000, True, 1.0])
 def test_a_token_is_a_plain_decimal(token):
-    with pytest.raises(claim.BadClaim, match=r"tokens\[1\].token"):
-        claim.token_ids({"tokens": [{"token": "1"}, {"token": token}]})
+    value = {"tokens": [{"token": "1"}] * 300 + [{"token": token}]}
+    for form in value, msgspec.Raw(json.dumps(value).encode()):
+        with pytest.raises(claim.BadClaim, match=r"tokens\[300\].token"):
+            asyncio.run(claim.token_ids(form))
 
 
 @pytest.mark.parametrize(
@@ -47,4 +64,4 @@ def test_a_token_is_a_plain_decimal(token):
     ],
 )
 def test_processed_needs_over_a_tenth_of_ten_ids_below_four(top_tokens, mode):
-    assert claim.guess_mode(with_top(top_tokens)) == mode
+    assert asyncio.run(claim.guess_mode(with_top(top_tokens))) == mode

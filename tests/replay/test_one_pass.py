@@ -140,7 +140,7 @@ def test_an_honest_answer_is_replayed_and_audited(either_runner):
 
 
 def test_an_unknown_mode_is_refused_only_in_a_replay(served):
-    body = chat(served, replay_mode="fast", audit="yes")
-    assert "audit" not in served.ok(CHAT, body)
+    body = chat(served, replay_mode="fast")
+    assert served.post(CHAT, body).status_code == 200
     reply = served.post(CHAT, body | enforce([9]))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "replay_mode")

@@ -27,6 +27,7 @@ from tests.replay.network import (
 )
 from tests.support.receiver import wait_until
 from tests.support.tiny_models import VOCAB_SIZE
+from vllm.replay.routes import MAX_BODY_BYTES
 
 CONTEXT = 1024
 
@@ -281,11 +282,42 @@ def test_every_choice_is_forced(served):
     assert answer(served, body | {"use_beam_search": True})["token_ids"] == [9, 8, EOS]
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_a_replay_that_names_no_mode_finds_the_executors(served, mode):
-    body = chat(served, top_k=2)
-    executed = answer(served, body | {"logprobs_mode": mode})
+def test_a_replay_that_names_no_mode_takes_chats_default(served):
+    """Nothing is masked, so the top tokens would suggest raw logprobs."""
+    body = chat(served)
+    executed = answer(served, body)
     assert_same(replay(served, body, executed), executed)
+
+
+@pytest.mark.parametrize("mode", [None, *MODES])
+@pytest.mark.parametrize("replay_mode", ["one-pass", "stepwise"])
+def test_a_replays_reply_names_its_mode(served, mode, replay_mode):
+    body = chat(served, logprobs_mode=mode, replay_mode=replay_mode) | enforce([9, 8])
+    replies = [served.ok(CHAT, body), *open_stream(served, body)]
+    assert {reply["logprobs_mode"] for reply in replies} == {mode or MODES[1]}
+
+
+@pytest.mark.parametrize(
+    ("fields", "blamed"),
+    [
+        ({"audit": True}, "audit"),
+        ({"use_beam_search": True, "logprobs_mode": MODES[1]}, "logprobs_mode"),
+    ],
+)
+def test_chat_refuses_what_it_would_ignore(served, fields, blamed):
+    reply = served.post(CHAT, chat(served) | fields)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, blamed)
+
+
+def test_a_claim_reaches_the_handler_through_invocations(served):
+    reply = served.ok("/invocations", chat(served) | enforce([9, 8]))
+    assert reply["choices"][0]["token_ids"] == [9, 8, EOS]
+
+
+def test_a_body_past_the_limit_does_not_read_as_a_pass(served):
+    body = chat(served, padding="a" * MAX_BODY_BYTES) | enforce([9])
+    reply = served.post(CHAT, body)
+    assert (reply.status_code, str(MAX_BODY_BYTES) in reply.text) == (413, True)
 
 
 def test_chat_is_processed_unless_it_says_otherwise(served):

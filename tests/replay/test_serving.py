@@ -45,6 +45,16 @@ def test_the_servers_cap_on_answers_does_not_cut_a_replay():
     assert (params.max_tokens, params.seed) == (11, None)
 
 
+@pytest.mark.parametrize(
+    ("profile", "mode"), [("gonka", "raw_logprobs"), ("", "processed_logprobs")]
+)
+def test_only_the_profile_guesses_the_mode(monkeypatch, profile, mode):
+    monkeypatch.setenv("VLLM_POC_PROFILE", profile)
+    request = replay_request(enforced_tokens={"tokens": [{"top_tokens": ["9"] * 10}]})
+    asyncio.run(request.guess_mode())
+    assert request.mode == mode
+
+
 def test_an_id_that_a_sentencepiece_tokenizer_lacks_has_no_text():
     inner = tokenizers.Tokenizer(tokenizers.models.BPE({"▁a": 0}, []))
     inner.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace()

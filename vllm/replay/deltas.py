@@ -1,24 +1,68 @@
-"""Stream an answer that came in one piece as if it had come token by token.
+"""Give an answer that came in one piece its text, and stream it token by token.
 
-Tool and reasoning parsers are written for small deltas, and callers expect them.
+The engine client would detokenise it all at once, and hold the server meanwhile. And
+tool and reasoning parsers are written for small deltas, which callers expect too.
 """
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from copy import copy
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any
 
+from vllm.fork import detokenizers, pace
+from vllm.fork.logprobs.rows import Rows
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import TokenizerLike
-from vllm.v1.engine.detokenizer import IncrementalDetokenizer
+
+_BLOCK = 128
 
 
-def _split(
-    whole: CompletionOutput, detokenizer: IncrementalDetokenizer
-) -> Iterator[CompletionOutput]:
+def without_text(params: SamplingParams) -> SamplingParams:
+    """What the engine is asked, if `with_text` is to finish its answer."""
+    bare = copy(params)
+    bare.detokenize, bare.stop, bare.flat_logprobs = False, [], True
+    return bare
+
+
+async def _detokenized(
+    bare: CompletionOutput, detokenizer: Any, tokenizer: TokenizerLike | None
+) -> CompletionOutput:
+    num_tokens, texts, stop = len(bare.token_ids), [], None
+    # Appending to a long text copies it, so keep only what a stop string may start in.
+    num_open = max(map(len, detokenizer.stop), default=1)
+    async for block in pace.blocks(num_tokens, _BLOCK):
+        texts.append(detokenizer.output_text[:-num_open])
+        detokenizer.output_text = detokenizer.output_text[-num_open:]
+        is_stop_token = block.stop == num_tokens and bare.finish_reason == "stop"
+        if stop := detokenizer.update(bare.token_ids[block], is_stop_token):
+            break
+    end = detokenizer.num_output_tokens()
+    flat: Any = bare.logprobs.flat if isinstance(bare.logprobs, Rows) else bare.logprobs
+    logprobs: Any = Rows(flat, tokenizer, 0, end)
+    whole = replace(bare, text="".join([*texts, detokenizer.output_text]))
+    whole.token_ids, whole.logprobs = bare.token_ids[:end], logprobs
+    if stop:
+        whole.finish_reason, whole.stop_reason = "stop", stop
+        for span in whole.weight_versions or ():
+            span.end = end
+    return whole
+
+
+async def with_text(
+    results: AsyncIterator[RequestOutput],
+    params: SamplingParams,
+    tokenizer: TokenizerLike | None,
+) -> AsyncGenerator[RequestOutput, None]:
+    async for result in results:
+        for index, bare in enumerate(result.outputs):
+            prompt_ids = result.prompt_token_ids
+            detokenizer = detokenizers.following(prompt_ids, params, tokenizer)
+            result.outputs[index] = await _detokenized(bare, detokenizer, tokenizer)
+        yield result
+
+
+def _split(whole: CompletionOutput, detokenizer: Any) -> Iterator[CompletionOutput]:
     assert whole.logprobs is not None
     num_chars = 0
     for index, token_id in enumerate(whole.token_ids[:-1]):
@@ -37,18 +81,13 @@ async def token_by_token(
     tokenizer: TokenizerLike | None,
 ) -> AsyncGenerator[RequestOutput, None]:
     async for result in results:
-        request: Any = SimpleNamespace(
-            request_id=result.request_id,
-            prompt_token_ids=result.prompt_token_ids,
-            prompt_embeds=None,
-            sampling_params=params,
-        )
         for whole in result.outputs:
-            detokenizer = IncrementalDetokenizer.from_new_request(tokenizer, request)
+            prompt_ids = result.prompt_token_ids
+            detokenizer = detokenizers.following(prompt_ids, params, tokenizer)
             for delta in _split(whole, detokenizer):
                 part = copy(result)
                 part.outputs = [delta]
                 is_last = delta.finished() and whole is result.outputs[-1]
                 part.finished = result.finished and is_last
                 yield part
-                await asyncio.sleep(0)  # A long answer must not hold up the server.
+                await pace.turn()

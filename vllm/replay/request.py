@@ -4,6 +4,7 @@ A replay keeps the executor's sampling settings and stop conditions, so an hones
 answer comes back as it was, and one that runs past a stop comes back shorter.
 """
 
+from collections.abc import Mapping
 from typing import Any, get_args
 
 from pydantic import PrivateAttr
@@ -11,8 +12,9 @@ from pydantic import PrivateAttr
 from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
+from vllm.fork.registry import under_profile
 from vllm.renderers import TokenizeParams
-from vllm.replay import claim, stepping
+from vllm.replay import claim, deltas, stepping
 from vllm.replay.audit import Audit, refusal
 from vllm.sampling_params import SamplingParams
 
@@ -28,6 +30,8 @@ class AuditedRequest(ChatCompletionRequest):
     replay_mode: Any = None
     audit: Any = None
 
+    # The JSON text of `enforced_tokens`, if the route took it out of the body.
+    _unread: Any = PrivateAttr(default=None)
     _trace: list[int] = PrivateAttr(default_factory=list)
     # The part of the trace that must fit: all but an EOS of our own.
     _num_claimed: int = PrivateAttr(default=0)
@@ -41,18 +45,40 @@ class AuditedRequest(ChatCompletionRequest):
     def from_chat(cls, chat: ChatCompletionRequest) -> "AuditedRequest":
         request = cls.model_construct(set(chat.model_fields_set), **dict(chat))
         request._grammar_from_parser = chat._grammar_from_parser
-        if request.logprobs_mode is None:
-            request.logprobs_mode = (
-                claim.guess_mode(request.enforced_tokens)
-                if request.is_replay
-                else "processed_logprobs"
-            )
-        if request.logprobs_mode not in get_args(claim.Mode):
+        if request.logprobs_mode not in (None, *get_args(claim.Mode)):
             raise VLLMValidationError(
                 "logprobs_mode must be 'raw_logprobs' or 'processed_logprobs'.",
                 parameter="logprobs_mode",
             )
         return request
+
+    def take_claim(self, scope: Mapping[str, Any]) -> None:
+        self._unread = scope.get(claim.UNREAD)
+
+    @property
+    def claimed(self) -> Any:
+        return self.enforced_tokens if self._unread is None else self._unread
+
+    def refuse_unserved(self, server_mode: str) -> None:
+        """Refuse what only a replay, or only the sampler, could honour."""
+        if self.is_replay or under_profile():
+            return
+        if self.audit is not None and self.audit is not False:
+            raise refusal("the answer must come as enforced_tokens")
+        if self.use_beam_search and self.logprobs_mode not in (None, server_mode):
+            raise VLLMValidationError(
+                f"Beam search gives only the server's --logprobs-mode, {server_mode}.",
+                parameter="logprobs_mode",
+            )
+
+    async def guess_mode(self) -> None:
+        """The network's replays name no mode, so its validators guess it."""
+        if self.logprobs_mode is None and under_profile():
+            self.logprobs_mode = await claim.guess_mode(self.claimed)
+
+    @property
+    def mode(self) -> claim.Mode:
+        return self.logprobs_mode or "processed_logprobs"
 
     @property
     def wants_audit(self) -> bool:
@@ -144,13 +170,13 @@ class AuditedRequest(ChatCompletionRequest):
             assert self.max_completion_tokens is not None
             max_tokens = self.max_completion_tokens
         params = super().to_sampling_params(max_tokens, default_sampling_params)
-        params._logprobs_mode = self.logprobs_mode
+        params._logprobs_mode = self.mode
         if self._trace:
             params.trace_decode_token_ids = self._trace[:max_tokens]
             params._is_replay = True
             if self._engine is not None:
                 self._choose_mode(params, self._engine)
-        return params
+        return params if self._one_pass is None else deltas.without_text(params)
 
     def _choose_mode(self, params: SamplingParams, engine: VllmConfig) -> None:
         obstacle = stepping.obstacle(engine, params)

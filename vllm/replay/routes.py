@@ -1,10 +1,14 @@
-"""Watch the status of every replay, whichever layer of the server answers it."""
+"""Watch the status of every replay, whichever layer of the server answers it.
+
+Its claim is taken out of the body here, since FastAPI would parse all of that at once.
+"""
 
 import json
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from http import HTTPStatus
 
+import msgspec
 from fastapi import APIRouter, FastAPI
 from prometheus_client import REGISTRY, Counter
 from starlette._utils import get_route_path
@@ -14,9 +18,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
+from vllm.fork import pace
 from vllm.fork.registry import under_profile
+from vllm.replay import claim
 
-_PATH = "/v1/chat/completions"
+MAX_BODY_BYTES = 128 << 20
+"""Of a replay. A claim of 400,000 tokens with 20 top tokens each takes 90 MiB."""
+_PATHS = ("/v1/chat/completions", "/invocations")
+_FIELDS = ("enforced_tokens", "enforced_str")
 # nginx's code for a caller that left before the answer.
 _CALLER_LEFT = 499
 _USUAL_STATUSES = (200, 400, _CALLER_LEFT, 500, 503)
@@ -25,16 +34,37 @@ _MISREAD = frozenset(range(400, 500)) - {400, 422}
 _ERROR_EVENT = b'data: {"error"'
 
 
-def _is_replay(body: bytes) -> bool:
-    if b'"enforced_' not in body:  # Spares ordinary chat a second parsing.
-        return False
+def _is_loose_replay(body: bytearray) -> bool:
+    """For what Python takes though it is not JSON, such as NaN or half a character."""
     try:
         fields = json.loads(body)
     except (ValueError, RecursionError):
         return False
     return isinstance(fields, dict) and any(
-        fields.get(name) is not None for name in ("enforced_tokens", "enforced_str")
+        fields.get(name) is not None for name in _FIELDS
     )
+
+
+def _without_claim(body: bytearray, scope: Scope) -> bytes | bytearray | None:
+    """A replay's body, whose claim is now in `scope`. None for any other request."""
+    try:
+        fields = msgspec.json.decode(body, type=dict[str, msgspec.Raw])
+    except (ValueError, RecursionError):
+        return body if _is_loose_replay(body) else None
+    null = msgspec.Raw(b"null")
+    tokens, text = (fields.get(name, null) for name in _FIELDS)
+    if tokens == null:
+        return None if text == null else body
+    scope[claim.UNREAD] = tokens
+    return msgspec.json.encode(fields | {"enforced_tokens": {}})
+
+
+async def _refuse_size(scope: Scope, receive: Receive, send: Send) -> None:
+    # Not a 400, which would pass an executor that had padded its answer.
+    status = HTTPStatus.REQUEST_ENTITY_TOO_LARGE
+    message = f"A replay's body may have {MAX_BODY_BYTES} bytes at most"
+    error = create_error_response(message, status.phrase, status)
+    await JSONResponse(error.model_dump(), status)(scope, receive, send)
 
 
 class _Reply:
@@ -92,24 +122,34 @@ class ReplayStatuses:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or get_route_path(scope) != _PATH:
+        if scope.get("method") != "POST" or get_route_path(scope) not in _PATHS:
             return await self._app(scope, receive, send)
         # Read here, as a gate further in may refuse a replay without reading it.
-        messages = [await receive()]
-        while messages[-1].get("more_body"):
-            messages.append(await receive())
-        body = b"".join(message.get("body", b"") for message in messages)
-        unread = [{**messages[-1], "body": body}]
+        body = bytearray()
+        last: Message = {"more_body": True}
+        while last.get("more_body"):
+            last = await receive()
+            body += last.get("body", b"")
+
+        app = self._app
+        replay: bytes | bytearray | None = None
+        if b'"enforced_' in body:  # Spares ordinary chat a second parsing.
+            await pace.turn()
+            if len(body) > MAX_BODY_BYTES:
+                app, replay = _refuse_size, b""
+            else:
+                replay = _without_claim(body, scope)
+        unread = [{**last, "body": bytes(body if replay is None else replay)}]
 
         async def receive_again() -> Message:
             return unread.pop() if unread else await receive()
 
-        if not _is_replay(body):
-            return await self._app(scope, receive_again, send)
+        if replay is None:
+            return await app(scope, receive_again, send)
         replays = scope["app"].state.replays
         reply = _Reply(scope, receive_again, send)
         try:
-            await self._app(scope, reply.receive, reply.send)
+            await app(scope, reply.receive, reply.send)
         finally:
             replays.labels(int(reply.status)).inc()
 

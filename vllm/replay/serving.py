@@ -16,18 +16,17 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionResponse,
     ChatCompletionStreamResponse,
 )
-from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
-from vllm.exceptions import GenerationError, RetryableRequestError, VLLMClientError
+from vllm.exceptions import RetryableRequestError, VLLMClientError
 from vllm.fork.access import Access, Use
+from vllm.fork.logprobs.chat import Chat
 from vllm.inputs import TextPrompt
 from vllm.logger import init_logger
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
-from vllm.replay import claim
-from vllm.replay.deltas import token_by_token
+from vllm.replay import claim, deltas
 from vllm.replay.request import AuditedRequest
 from vllm.tokenizers import TokenizerLike
 
@@ -57,11 +56,9 @@ async def _checked(
 ) -> AsyncGenerator[RequestOutput, None]:
     async for result in results:
         for output in result.outputs:
-            # Upstream would answer 200 with too few tokens, and 400 for a NaN.
+            # Upstream would answer 200 with too few tokens.
             if output.finish_reason == "abort":
                 raise RetryableRequestError("The replay was aborted before its end")
-            if math.isnan(output.cumulative_logprob or 0):
-                raise GenerationError("The replay's logprobs are not numbers")
         yield result
 
 
@@ -84,6 +81,10 @@ def _verdict(request: Any, result: RequestOutput) -> dict[str, Any]:
     assert gaps is not None
     # A stop string may have ended the answer before its last row.
     return request._audit.verdict(gaps[: len(result.outputs[0].token_ids)])
+
+
+def _naming_mode(request: Any) -> dict[str, Any]:
+    return {"logprobs_mode": request.mode}
 
 
 def _with_reasoning(request: ChatCompletionRequest) -> ChatCompletionRequest:
@@ -117,11 +118,14 @@ class _ForgivingParser:
         return DeltaMessage(content=delta_text)
 
 
-class AuditedChat(OpenAIServingChat):
+class AuditedChat(Chat):
     async def create_chat_completion(
         self, request: ChatCompletionRequest, raw_request: Any = None
     ) -> AsyncGenerator[str, None] | ChatCompletionResponse | ErrorResponse:
         audited = AuditedRequest.from_chat(request)
+        if raw_request is not None:
+            audited.take_claim(raw_request.scope)
+        audited.refuse_unserved(self.model_config.logprobs_mode)
         if audited.is_replay:
             access = Access.of(self.engine_client)
             access.check(Use.REPLAY)
@@ -137,6 +141,14 @@ class AuditedChat(OpenAIServingChat):
             if access.num_perturbations != request._num_perturbations:
                 raise RetryableRequestError("The weights changed during the replay")
             yield result
+
+    def _replayed(
+        self, request: Any, results: AsyncIterator[RequestOutput]
+    ) -> AsyncGenerator[RequestOutput, None]:
+        checked = self._on_one_model(request, results)
+        if request._one_pass is None:
+            return checked
+        return deltas.with_text(checked, request._one_pass, self.renderer.tokenizer)
 
     async def render_chat_request(
         self, request: ChatCompletionRequest, tok_params: TokenizeParams | None = None
@@ -160,12 +172,13 @@ class AuditedChat(OpenAIServingChat):
         if not isinstance(rendered, ErrorResponse):
             _, (prompt,) = rendered
             request.fit(self._extract_prompt_len(prompt), max_model_len)
+            await request.guess_mode()  # Last, as it reads all of the claim again.
         return rendered
 
     async def _claimed_ids(self, request: AuditedRequest) -> list[int]:
         text = request.enforced_str
         if text in (None, "") and request.enforced_tokens is not None:
-            return claim.token_ids(request.enforced_tokens)
+            return await claim.token_ids(request.claimed)
         if not isinstance(text, str):
             raise claim.BadClaim("enforced_str must be a string")
         params = TokenizeParams(
@@ -193,7 +206,7 @@ class AuditedChat(OpenAIServingChat):
     ) -> AsyncGenerator[str, None]:
         if _is_replay(request):
             request = _with_reasoning(request)
-            results = self._on_one_model(request, results)
+            results = self._replayed(request, results)
         return super().chat_completion_stream_generator(
             request, results, *args, **kwargs
         )
@@ -218,11 +231,14 @@ class AuditedChat(OpenAIServingChat):
 
         if isinstance(request, AuditedRequest) and request._one_pass is not None:
             results = judged(results) if request.wants_audit else results
-            results = token_by_token(
+            results = deltas.token_by_token(
                 results, request._one_pass, self.renderer.tokenizer
             )
         stream = super().chat_completion_stream_generator_raw
+        named = _naming_mode(request) if _is_replay(request) else None
         async for chunk in stream(request, results, *args, **kwargs):
+            if named and isinstance(chunk, ChatCompletionStreamResponse):
+                chunk = chunk.model_copy(update=named)
             choices = getattr(chunk, "choices", ()) if verdict else ()
             if any(choice.finish_reason for choice in choices):
                 chunk = chunk.model_copy(update={"audit": verdict})
@@ -245,7 +261,7 @@ class AuditedChat(OpenAIServingChat):
             return await respond(request, results, *args, **kwargs)
         request = _with_reasoning(request)
         # Awaited here, since upstream turns a cancellation, as at shutdown, into 400.
-        finished = [result async for result in self._on_one_model(request, results)]
+        finished = [result async for result in self._replayed(request, results)]
         try:
             response = await respond(request, _again(finished), *args, **kwargs)
             if isinstance(response, ChatCompletionResponse):
@@ -256,11 +272,12 @@ class AuditedChat(OpenAIServingChat):
             logger.warning("A replay is returned unparsed: %s", type(error).__name__)
             kwargs["parser"] = None
             response = await respond(request, _again(finished), *args, **kwargs)
-        if isinstance(response, ChatCompletionResponse) and _wants_audit(request):
-            return response.model_copy(
-                update={"audit": _verdict(request, finished[-1])}
-            )
-        return response
+        if not isinstance(response, ChatCompletionResponse):
+            return response
+        added = _naming_mode(request)
+        if _wants_audit(request):
+            added["audit"] = _verdict(request, finished[-1])
+        return response.model_copy(update=added)
 
     @staticmethod
     def _get_decoded_token(

@@ -20,6 +20,7 @@ _PLAIN_REPLY = {
     "stream_options": None,
     "logprobs": True,
     "top_logprobs": 1,
+    "logprobs_mode": "raw_logprobs",  # Processed ones may be NaN in a forged answer.
     "logprob_token_ids": None,
     "prompt_logprobs": None,
     "replay_mode": None,
