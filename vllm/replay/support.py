@@ -9,19 +9,24 @@ import math
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
+from vllm.fork import pace
 from vllm.gonka import scoring
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 Generate = Callable[..., AsyncGenerator[RequestOutput, None]]
+_BLOCK = 128
 
 
-def _num_masked(output: CompletionOutput, num_claimed: int) -> int:
+async def _num_masked(output: CompletionOutput, num_claimed: int) -> int:
     if output.cumulative_logprob != -math.inf:
         return 0
+    count, tokens = 0, output.token_ids
     positions: Any = output.logprobs
-    pairs = zip(output.token_ids[:num_claimed], positions, strict=False)
-    return sum(position[token].logprob == -math.inf for token, position in pairs)
+    async for block in pace.blocks(min(num_claimed, len(tokens)), _BLOCK):
+        for index in range(block.start, block.stop):
+            count += positions[index][tokens[index]].logprob == -math.inf
+    return count
 
 
 def stepping_where_needed(generate: Generate, num_claimed: int) -> Generate:
@@ -36,8 +41,8 @@ def stepping_where_needed(generate: Generate, num_claimed: int) -> Generate:
         most = scoring.most_masked(num_claimed, scoring.is_narrow(*sampler))
 
         results = [each async for each in generate(prompt, params, *args, **kwargs)]
-        outputs = (output for result in results for output in result.outputs)
-        if any(_num_masked(output, num_claimed) > most for output in outputs):
+        # Every choice has the same tokens.
+        if await _num_masked(results[0].outputs[0], num_claimed) > most:
             results = [r async for r in generate(prompt, stepped, *args, **kwargs)]
         for result in results:
             yield result
