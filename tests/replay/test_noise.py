@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.replay.network import answer, chat, in_one_batch
+from vllm.config.features import Features
 from vllm.replay.noise import NetworkNoise
 
 
@@ -32,7 +33,12 @@ def test_unseeded_requests_differ(served):
 @pytest.mark.parametrize("watermark", [None, object()])
 def test_a_seed_does_not_take_the_watermark_from_its_batch(monkeypatch, watermark):
     monkeypatch.setattr(NetworkNoise, "_warm_up", lambda *_: None)
-    config = SimpleNamespace(num_speculative_tokens=2, watermark_config=watermark)
+    config = SimpleNamespace(
+        num_speculative_tokens=2,
+        watermark_config=watermark,
+        model_config=None,
+        features=Features(sampling_noise="philox", self_check="off"),
+    )
     sampler = SimpleNamespace(
         req_states=SimpleNamespace(device=torch.device("cpu")),
         sampling_states=SimpleNamespace(any_explicit_seed=lambda _: True),
