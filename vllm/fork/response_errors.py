@@ -4,7 +4,7 @@ Upstream would break off a stream without a word, and leave a response that runs
 background queued for ever.
 """
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from typing import Any
 
@@ -13,11 +13,23 @@ from openai.types.responses import ResponseErrorEvent
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.serve.engine.protocol import ErrorInfo
-from vllm.exceptions import VLLMError
+from vllm.exceptions import GenerationError, VLLMError
+
+
+class _Carrier(Exception):
+    """Takes its cause past upstream's stream, which would crash on reporting it."""
+
+
+async def _carrying_errors(results: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    try:
+        async for result in results:
+            yield result
+    except GenerationError as error:
+        raise _Carrier from error
 
 
 class ReportingErrors(OpenAIServingResponses):
-    def _fail(self, request: ResponsesRequest, error: VLLMError) -> ErrorInfo:
+    def _fail(self, request: ResponsesRequest, error: Any) -> ErrorInfo:
         info = self.create_error_response(error).error
         stored = self.response_store.get(request.request_id)
         if stored is not None and stored.status != "cancelled":
@@ -28,17 +40,25 @@ class ReportingErrors(OpenAIServingResponses):
         return info
 
     async def responses_stream_generator(
-        self, request: ResponsesRequest, *args: Any, **kwargs: Any
+        self,
+        request: ResponsesRequest,
+        sampling_params: Any,
+        results: AsyncIterator[Any],
+        *args: Any,
+        **kwargs: Any,
     ) -> AsyncGenerator[Any, None]:
-        events = super().responses_stream_generator(request, *args, **kwargs)
+        events = super().responses_stream_generator(
+            request, sampling_params, _carrying_errors(results), *args, **kwargs
+        )
         num_events = 0
         try:
             async with aclosing(events):
                 async for event in events:
                     num_events += 1
                     yield event
-        except VLLMError as error:
-            info = self._fail(request, error)
+        except (VLLMError, _Carrier) as error:
+            is_carried = isinstance(error, _Carrier)
+            info = self._fail(request, error.__cause__ if is_carried else error)
             yield ResponseErrorEvent(
                 type="error",
                 code=str(info.code),

@@ -1,4 +1,4 @@
-"""The handler of /v1/responses, with deferred logprobs, and errors that end a stream.
+"""The handler of /v1/responses, with deferred logprobs.
 
 A server that stores responses keeps their logprobs as objects, so it defers none.
 """
@@ -8,13 +8,11 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
 
-from openai.types.responses import ResponseErrorEvent
 from openai.types.responses.response_output_text import Logprob
 
 from vllm.entrypoints.openai.responses.context import SimpleContext
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.streaming_events import _to_stream_logprobs
-from vllm.exceptions import GenerationError
 from vllm.fork import responses
 from vllm.fork.logprobs import deferred, stand_ins
 from vllm.fork.logprobs.rows import Rows
@@ -43,18 +41,6 @@ class _Unkept(list[Any]):
 
     def extend(self, _: Any) -> None:
         pass
-
-
-class _Failed(Exception):
-    """Carries a `GenerationError` past upstream's stream, which would crash on it."""
-
-
-async def _carrying_errors(results: AsyncIterator[Any]) -> AsyncIterator[Any]:
-    try:
-        async for result in results:
-            yield result
-    except GenerationError as error:
-        raise _Failed(str(error)) from error
 
 
 class _Messages:
@@ -132,13 +118,9 @@ class Responses(responses.Responses):
     ) -> Any:
         if self._defers(request, context):
             context._accumulated_logprobs = _Unkept()
-        try:
-            return await super().responses_full_generator(
-                request, sampling_params, result_generator, context, *args, **kwargs
-            )
-        except GenerationError as error:
-            # Raised in the background, it would leave the response queued for ever.
-            return self.create_error_response(error)
+        return await super().responses_full_generator(
+            request, sampling_params, result_generator, context, *args, **kwargs
+        )
 
     async def responses_stream_generator(
         self,
@@ -163,25 +145,9 @@ class Responses(responses.Responses):
                 messages = _Messages(create)
                 request = request.model_copy(update={"include": None})
         events = super().responses_stream_generator(
-            request,
-            sampling_params,
-            _carrying_errors(results),
-            context,
-            model_name,
-            tokenizer,
-            *args,
+            request, sampling_params, results, context, model_name, tokenizer, *args
         )
-        num_events = 0
-        try:
-            async for event in events:
-                if messages is not None and context.last_output is not None:
-                    messages.fill(event, context.last_output.outputs[0])
-                num_events += 1
-                yield event
-        except _Failed as failure:
-            yield ResponseErrorEvent(
-                type="error",
-                code="server_error",
-                message=str(failure),
-                sequence_number=num_events,
-            )
+        async for event in events:
+            if messages is not None and context.last_output is not None:
+                messages.fill(event, context.last_output.outputs[0])
+            yield event
