@@ -62,7 +62,8 @@ def room_taken(pairs: list[Pair], model: Model | None) -> float:
     for answer, replay in pairs:
         rows = answer.token_ids, answer.logprobs or (), replay.logprobs or ()
         for token, theirs, ours in zip(*rows, strict=True):
-            assert theirs is not None and ours is not None
+            assert theirs is not None
+            assert ours is not None
             found.append(scoring.distance(_top(theirs), _top(ours)))
             is_masked.append(ours[token].logprob == -math.inf)
     distances = np.array(found)
