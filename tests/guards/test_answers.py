@@ -101,7 +101,6 @@ def test_a_reference_is_never_fetched(tmp_path):
         ({"anyOf": [{"$ref": "#"}, {"type": "array"}]}, {"array", "object"}),
         ({"$ref": "#/$defs/absent"}, {"string"}),
     ],
-    ids=str,
 )
 def test_a_parser_sees_an_arguments_type_through_references(value, types):
     loop = {"anyOf": [{"$ref": "#/$defs/loop"}, {"$ref": "#"}, {"type": "null"}]}

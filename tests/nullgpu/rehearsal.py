@@ -6,6 +6,7 @@ the shape of each reply, never at a number in it.
 
 from dataclasses import dataclass
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 
@@ -158,7 +159,9 @@ def test_a_long_replay_fits_the_memory_that_was_set_aside(server):
     body |= {"top_p": 0.9, "top_k": 50, "min_p": 0.1, "repetition_penalty": 1.1}
     body |= {"structured_outputs": {"regex": "[!-~]+"}}
     server.rpc("watch_replays")
-    network.audit(server, body, [9] * 600)
+    # Only the first data-parallel rank answers an RPC.
+    with patch.dict(server.headers, {"X-data-parallel-rank": "0"}):
+        network.audit(server, body, [9] * 600)
     # Under pipeline parallelism, only the last rank scores.
     *_, memory = server.ok("/collective_rpc", {"method": "replay_memory"})["results"]
     assert 0 < memory["peak"] <= memory["set_aside"]
