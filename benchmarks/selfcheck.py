@@ -17,6 +17,7 @@ from tests.support import restart, tiny_models
 from tests.support.data import SMOLLM2
 from tests.support.receiver import Receiver, wait_until
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, SMALL, Server
+from vllm.replay.selfcheck import SIZES
 
 _CHECKS = "vllm:poc_self_checks_total"
 _SCHEMES = {"prefill": {}, "decode": {"decode": True, "max_tokens": 4}}
@@ -148,12 +149,17 @@ def steps(args: argparse.Namespace) -> None:
         server.rpc("watch_steps")
         server.ok("/start")
         found = server.rpc("steps")["steps"]
+    # The replay's check decodes its answers side by side, and then prefills them.
+    count, length = SIZES
+    found += [["replay", 2 * count, 0, 0]] * length
+    found.append(["replay", 2 * count * length, 0, 0])
     counts, tokens, seconds = Counter[str](), Counter[str](), Counter[str]()
-    for path, num_tokens, launching in found:
+    for path, num_tokens, whole, model_part in found:
+        launching = whole + model_part * (_LAYERS / args.layers - 1)
         on_card = _SECONDS_PER_STEP + num_tokens / _TOKENS_PER_SECOND
         counts[path] += 1
         tokens[path] += num_tokens
-        seconds[path] += max(on_card, launching * _LAYERS / args.layers)
+        seconds[path] += max(on_card, launching)
     for path, count in counts.items():
         print(f"  {path}: {count} steps, {tokens[path]} tokens, {seconds[path]:.1f} s")
     print(f"Estimated at {seconds.total():.1f} s; target under 10")

@@ -41,7 +41,7 @@ _PROMPTS = (
     "Inflation rises when",
 )
 # The answers in each mode of logprobs, and their length. A CPU pays for each token.
-_SIZES, _CPU_SIZES = (16, 48), (2, 4)
+SIZES, _CPU_SIZES = (16, 48), (2, 4)
 
 Pair = tuple[CompletionOutput, CompletionOutput]
 """An answer and its replay."""
@@ -121,7 +121,7 @@ async def _pair(engine: Any, mode: str, seed: int, length: int) -> Pair:
 async def _measure(engine: Any) -> float:
     config = engine.vllm_config
     is_cpu = config.device_config.device_type == "cpu"
-    count, length = _CPU_SIZES if is_cpu else _SIZES
+    count, length = _CPU_SIZES if is_cpu else SIZES
 
     async def in_mode(mode: str) -> float:
         pairs = [_pair(engine, mode, seed, length) for seed in range(count)]

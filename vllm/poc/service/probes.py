@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _PREFILL_LEN, _DECODE_LEN, _K_DIM = 1024, 256, 12
 # A step is cut into at least so many nonces, which keeps the plain path's share small.
 _NONCES_PER_STEP = 16
+_CPU_TOKENS = 128
 FIRST_SAMPLE = 4
 """The nonces of a probe that the plain path repeats at first."""
 
@@ -69,7 +70,7 @@ class Probes:
     def _of(self, scheme: Scheme, count: int, seq_len: int) -> Probe:
         model = self._config.model_config
         k_dim = self._poc.k_dim or min(_K_DIM, model.get_hidden_size())
-        num_steps = 0 if scheme is Scheme.PREFILL else 2 if self._is_cpu else 8
+        num_steps = 0 if scheme is Scheme.PREFILL else 2 if self._is_cpu else 4
         num_steps = min(num_steps, model.max_model_len - 2)
         seq_len = max(1, min(seq_len, model.max_model_len - 1 - num_steps))
         common = "", "self-check", seq_len, k_dim
@@ -80,6 +81,7 @@ class Probes:
     def full(self, scheme: Scheme, num_tokens: int) -> Probe:
         """It fills a step of `num_tokens`, and in the decode scheme every slot too."""
         if scheme is Scheme.PREFILL:
+            num_tokens = min(num_tokens, _CPU_TOKENS) if self._is_cpu else num_tokens
             count = min(_NONCES_PER_STEP, self._num_slots)
             seq_len = min(self._poc.seq_len or _PREFILL_LEN, cdiv(num_tokens, count))
             count = min(cdiv(num_tokens, seq_len), self._num_slots)
