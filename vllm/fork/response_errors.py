@@ -39,7 +39,7 @@ class ReportingErrors(OpenAIServingResponses):
             )
         return info
 
-    async def responses_stream_generator(
+    async def responses_stream_generator(  # type: ignore[override]
         self,
         request: ResponsesRequest,
         sampling_params: Any,
