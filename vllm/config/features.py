@@ -32,13 +32,13 @@ class Features:
     """With "philox", a seeded request samples with the Gonka network's noise, so that
     an audit can check it. VLLM_POC_PROFILE=gonka chooses that. Variable:
     POC_SAMPLING_NOISE."""
+    enable_sm120_fp8: bool = False
+    """Use this fork's FP8 kernels on SM120 and SM121 cards, if they agree with
+    upstream's at start-up."""
     self_check: Literal["on", "off"] = "on"
     """Hold the fast paths of PoC, replay and the sampler's noise against plain ones, at
     start-up and after each round, and step down where one is wrong. Variable:
     POC_SELF_CHECK."""
-    enable_sm120_fp8: bool = False
-    """Use this fork's FP8 kernels on SM120 and SM121 cards, if they agree with
-    upstream's at start-up."""
 
     @property
     def uses_noise(self) -> bool:
