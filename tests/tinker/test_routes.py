@@ -79,7 +79,7 @@ def engine():
 @pytest.fixture
 def app(engine):
     app = FastAPI()
-    app.state.args = SimpleNamespace(enable_tinker=True)
+    app.state.args = SimpleNamespace(enable_tinker=True, logprobs_mode="raw_logprobs")
     app.state.serving_tokens = engine
     register_scale_out_api_routers(app, ("generate",))
     routes.attach(app)
