@@ -152,6 +152,6 @@ def test_every_query_finds_data_on_a_mining_server(query, served, receiver):
     # promtool cannot see a rule that names a series which no server has. Only a failed
     # callback makes its own series.
     for selector in re.findall(r"vllm:\w+(?:{.*?})?", "".join(RULES.values())):
-        assert query(selector.replace('outcome="failed"', 'outcome="delivered"')), (
-            selector
-        )
+        if "callback_attempts" in selector:
+            selector = selector.replace("failed", "delivered")
+        assert query(selector), selector
