@@ -172,7 +172,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=28)
     parser.add_argument("--families", nargs="+", default=["minimax_m2", *_CUDA_CLASSES])
     parser.add_argument("--model", default=SMOLLM2["model"], help="for cost")
-    parser.add_argument("--layers", type=int, default=12, help="for steps")
+    parser.add_argument("--layers", type=int, default=4, help="for steps")
     args = parser.parse_args()
     benchmarks[args.name](args)
 

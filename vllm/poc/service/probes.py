@@ -23,6 +23,8 @@ _PREFILL_LEN, _DECODE_LEN, _K_DIM = 1024, 256, 12
 # A step is cut into at least so many nonces, which keeps the plain path's share small.
 _NONCES_PER_STEP = 16
 _CPU_TOKENS = 128
+# A plain step is slow to launch, however few its tokens.
+_DECODE_STEPS = 2
 FIRST_SAMPLE = 4
 """The nonces of a probe that the plain path repeats at first."""
 
@@ -70,7 +72,7 @@ class Probes:
     def _of(self, scheme: Scheme, count: int, seq_len: int) -> Probe:
         model = self._config.model_config
         k_dim = self._poc.k_dim or min(_K_DIM, model.get_hidden_size())
-        num_steps = 0 if scheme is Scheme.PREFILL else 2 if self._is_cpu else 4
+        num_steps = 0 if scheme is Scheme.PREFILL else _DECODE_STEPS
         num_steps = min(num_steps, model.max_model_len - 2)
         seq_len = max(1, min(seq_len, model.max_model_len - 1 - num_steps))
         common = "", "self-check", seq_len, k_dim
