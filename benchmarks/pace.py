@@ -28,6 +28,7 @@ def server(args: argparse.Namespace, caches: Path, *flags: str) -> NullServer:
         *("--moe-backend=triton", "--attention-backend=FLASH_ATTN", PROBE),
         *("--gpu-memory-utilization=0.9", "--max-num-batched-tokens=32768"),
         f"--max-num-seqs={args.nonces}",
+        "--self-check=off",  # `benchmarks.selfcheck` has its cost.
         # The graphs that the profile gives an H100.
         "-cc.prefill_cudagraph_capture_token_sizes=null",
         "-cc.decode_cudagraph_capture_request_sizes=null",

@@ -7,10 +7,12 @@ import argparse
 import re
 import tempfile
 import time
-from collections import Counter
+from collections import defaultdict
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks.timing import interleave, ratios, report_mean
 from tests.support import restart, tiny_models
@@ -153,16 +155,24 @@ def steps(args: argparse.Namespace) -> None:
     count, length = SIZES
     found += [["replay", 2 * count, 0, 0]] * length
     found.append(["replay", 2 * count * length, 0, 0])
-    counts, tokens, seconds = Counter[str](), Counter[str](), Counter[str]()
+    by_path = defaultdict(list)
     for path, num_tokens, whole, model_part in found:
         launching = whole + model_part * (_LAYERS / args.layers - 1)
-        on_card = _SECONDS_PER_STEP + num_tokens / _TOKENS_PER_SECOND
-        counts[path] += 1
-        tokens[path] += num_tokens
-        seconds[path] += max(on_card, launching)
-    for path, count in counts.items():
-        print(f"  {path}: {count} steps, {tokens[path]} tokens, {seconds[path]:.1f} s")
-    print(f"Estimated at {seconds.total():.1f} s; target under 10")
+        by_path[path].append((num_tokens, launching))
+    totals = np.zeros(2)
+    for path, rows in by_path.items():
+        tokens, launches = np.array(rows).T
+        on_card = _SECONDS_PER_STEP + tokens / _TOKENS_PER_SECOND
+        # The null GPU makes a card's copies on the host, which inflates a few steps.
+        seconds = [
+            np.maximum(on_card, t).sum() for t in (np.median(launches), launches)
+        ]
+        totals += seconds
+        print(
+            f"  {path}: {len(rows)} steps, {sum(tokens):.0f} tokens, {seconds[0]:.1f} s"
+        )
+    print(f"Estimated at {totals[0]:.1f} s; target under 10")
+    print(f"With each step's own time to launch, and not the median: {totals[1]:.1f} s")
 
 
 def main() -> None:
