@@ -11,13 +11,9 @@ from vllm.utils import random_uuid
 
 MARK = f"_{random_uuid()}_"
 """The prefix of keys that the server itself adds to a body. No client can guess it."""
-REPLAY_FIELDS = (
-    "enforced_tokens",
-    "enforced_str",
-    "logprobs_mode",
-    "replay_mode",
-    "audit",
-)
+CLAIM_FIELDS = ("enforced_tokens", "enforced_str")
+"""Either makes a chat request a replay."""
+REPLAY_FIELDS = (*CLAIM_FIELDS, "logprobs_mode", "replay_mode", "audit")
 """What this fork adds to a chat request."""
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork.registry import under_profile
+from vllm.fork.unknown_keys import CLAIM_FIELDS
 from vllm.guards.refusal import Refusal
 
 _CHAT = "/v1/chat/completions"
-_CLAIMS = ("enforced_tokens", "enforced_str")
 # Upstream has removed these, and would answer without the constraint.
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _LOST_IN_BEAM_SEARCH = (
@@ -38,7 +38,7 @@ def _lost_in_beam_search(body: dict[str, Any]) -> list[str]:
 def check(path: str, body: dict[str, Any], args: Namespace) -> None:
     """`body` is that of a route that runs the model."""
     is_chat = path == _CHAT or (path == "/invocations" and "messages" in body)
-    is_replay = is_chat and bool(_given(body, _CLAIMS))
+    is_replay = is_chat and bool(_given(body, CLAIM_FIELDS))
     if under_profile():
         # The network's release replays on chat, and ignores all the rest. A 400 would
         # pass the answer unchecked.
@@ -46,7 +46,7 @@ def check(path: str, body: dict[str, Any], args: Namespace) -> None:
             message = "This node cannot run a replay without --enable-replay"
             raise GracefulHTTPError(message, HTTPStatus.SERVICE_UNAVAILABLE)
         return
-    asked = _given(body, (*_CLAIMS, "audit"))
+    asked = _given(body, (*CLAIM_FIELDS, "audit"))
     if body.get("logprobs_mode") not in (None, args.logprobs_mode):
         asked.append("logprobs_mode")
     if asked and not (is_chat and args.enable_replay):

@@ -20,12 +20,12 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
 )
 from vllm.fork import pace
 from vllm.fork.registry import under_profile
+from vllm.fork.unknown_keys import CLAIM_FIELDS
 from vllm.replay import claim, selfcheck
 
 MAX_BODY_BYTES = 128 << 20
 """Of a replay. A claim of 400,000 tokens with 20 top tokens each takes 90 MiB."""
 _PATHS = ("/v1/chat/completions", "/invocations")
-_FIELDS = ("enforced_tokens", "enforced_str")
 # nginx's code for a caller that left before the answer.
 _CALLER_LEFT = 499
 _USUAL_STATUSES = (200, 400, _CALLER_LEFT, 500, 503)
@@ -41,7 +41,7 @@ def _is_loose_replay(body: bytearray) -> bool:
     except (ValueError, RecursionError):
         return False
     return isinstance(fields, dict) and any(
-        fields.get(name) is not None for name in _FIELDS
+        fields.get(name) is not None for name in CLAIM_FIELDS
     )
 
 
@@ -52,7 +52,7 @@ def _without_claim(body: bytearray, scope: Scope) -> bytes | bytearray | None:
     except (ValueError, RecursionError):
         return body if _is_loose_replay(body) else None
     null = msgspec.Raw(b"null")
-    tokens, text = (fields.get(name, null) for name in _FIELDS)
+    tokens, text = (fields.get(name, null) for name in CLAIM_FIELDS)
     if tokens == null:
         return None if text == null else body
     scope[claim.UNREAD] = tokens
