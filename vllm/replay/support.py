@@ -35,14 +35,15 @@ def stepping_where_needed(generate: Generate, num_claimed: int) -> Generate:
     async def run(
         prompt: Any, params: SamplingParams, *args: Any, **kwargs: Any
     ) -> AsyncGenerator[RequestOutput, None]:
-        stepped = params.clone()
-        stepped._in_one_pass, stepped.output_kind = False, RequestOutputKind.FINAL_ONLY
         sampler = params.temperature, params.top_k, params.top_p, params.min_p
         most = scoring.most_masked(num_claimed, scoring.is_narrow(*sampler))
 
         results = [each async for each in generate(prompt, params, *args, **kwargs)]
         # Every choice has the same tokens.
         if await _num_masked(results[0].outputs[0], num_claimed) > most:
+            stepped = params.clone()
+            stepped._in_one_pass = False
+            stepped.output_kind = RequestOutputKind.FINAL_ONLY
             results = [r async for r in generate(prompt, stepped, *args, **kwargs)]
         for result in results:
             yield result
