@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 from tests.perturb import checkpoints, low_rank
 from tests.perturb.loaded import Loaded, differing, state
 from vllm.exceptions import GracefulHTTPError
-from vllm.perturb import placement, rounding
 from vllm.perturb.state import Recipe, State, base_calls, steps_of
+from vllm.perturb.weights import placement, rounding
 
 pytestmark = pytest.mark.usefixtures("one_rank")
 

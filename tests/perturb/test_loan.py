@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from vllm.perturb import loader
+from vllm.perturb.weights import loader
 from vllm.v1.worker import extensible_kv_cache as upstream
 
 

@@ -15,9 +15,10 @@ from tests.perturb.loaded import Loaded, configure, differing, state
 from vllm.config.perturb import PerturbConfig
 from vllm.exceptions import GracefulHTTPError
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.perturb import export, placement
-from vllm.perturb.layers import same_bits
-from vllm.perturb.replies import Coverage
+from vllm.perturb import export
+from vllm.perturb.service.replies import Coverage
+from vllm.perturb.weights import placement
+from vllm.perturb.weights.layers import same_bits
 
 STEPS = [(3, 0.02), (2**64 - 1, -0.01)]
 slow = pytest.mark.slow

@@ -9,11 +9,11 @@ from tests.perturb import checkpoints
 from vllm.config.perturb import PerturbConfig
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.kernels.blocks import Noise
-from vllm.perturb.layers import same_bits
-from vllm.perturb.pieces import Refusal, make_plan
-from vllm.perturb.placement import Placement, Room
-from vllm.perturb.recorder import Recorder
-from vllm.perturb.selection import is_selected
+from vllm.perturb.weights.layers import same_bits
+from vllm.perturb.weights.pieces import Refusal, make_plan
+from vllm.perturb.weights.placement import Placement, Room
+from vllm.perturb.weights.recorder import Recorder
+from vllm.perturb.weights.selection import is_selected
 
 CPU = torch.device("cpu")
 STEPS = [(9, 0.05)]

@@ -34,7 +34,7 @@ def mixed(tiny_model, tmp_path_factory):
 
 def test_poc_is_not_imported(mixed):
     imported = {line.rpartition("|")[2].strip() for line in mixed.log.splitlines()}
-    assert "vllm.perturb.loader" in imported
+    assert "vllm.perturb.weights.loader" in imported
     assert not [name for name in imported if name.startswith("vllm.poc")]
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from vllm.config.perturb import PerturbConfig
 from vllm.exceptions import GracefulHTTPError
+from vllm.perturb.service.switcher import Switcher
 from vllm.perturb.state import MAX_TERMS, Term
-from vllm.perturb.switcher import Switcher
 from vllm.poc.service.errors import PocError
 from vllm.poc.service.weights import ServedWeights
 

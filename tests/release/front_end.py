@@ -29,10 +29,10 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.engine.input_processor import InputProcessor
 from vllm.v1.request import Request
 
-IS_FORK = find_spec("vllm.release") is not None
+IS_FORK = find_spec("vllm.gonka") is not None
 if IS_FORK:
     from vllm.entrypoints.common import cli_args
-    from vllm.release.masks import grammar_manager
+    from vllm.gonka.release.masks import grammar_manager
 else:
     from vllm.entrypoints.launchers import cli_args
     from vllm.v1.structured_output import StructuredOutputManager as grammar_manager

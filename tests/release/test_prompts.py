@@ -10,7 +10,7 @@ from tests.release import models
 from tests.support.data import ROOT
 from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
-from vllm.release.renderer import ReleaseRenderer
+from vllm.gonka.release.renderer import ReleaseRenderer
 from vllm.renderers import renderer_from_config
 from vllm.renderers.online_renderer import OnlineRenderer
 

@@ -16,7 +16,7 @@ from vllm.config.utils import config
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
     from vllm.config.load import LoadConfig
-    from vllm.perturb.loader import PerturbLoader
+    from vllm.perturb.weights.loader import PerturbLoader
 
 MAX_MEMBERS = 65_536
 MAX_RANK = 64
@@ -157,7 +157,7 @@ def loader_for(load_config: "LoadConfig") -> "PerturbLoader | None":
 
     engine = get_current_vllm_config_or_none()
     if engine and engine.perturb_config and load_config is engine.load_config:
-        from vllm.perturb.loader import PerturbLoader
+        from vllm.perturb.weights.loader import PerturbLoader
 
         return PerturbLoader(load_config)
     return None

@@ -63,7 +63,7 @@ FEATURES = (
         "perturb",
         is_on=lambda args: args.enable_perturb,
         settings="vllm.config.perturb",
-        routes="vllm.perturb.routes",
+        routes="vllm.perturb.service.routes",
         is_private=True,
         needs_one_server="A weight switch must see every request",
         command="vllm.perturb.cli",
@@ -92,7 +92,7 @@ FEATURES = (
     Feature(
         "release",
         is_on=lambda args: under_profile(),
-        routes="vllm.release.routes",
+        routes="vllm.gonka.release.routes",
         needs_engine=False,
     ),
     # Last, so that it sees what the gates of the others answer.

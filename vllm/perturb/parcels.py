@@ -6,7 +6,7 @@ import msgspec
 import torch
 
 from vllm.perturb.kernels.blocks import DTYPES
-from vllm.perturb.pieces import Piece
+from vllm.perturb.weights.pieces import Piece
 
 MAX_ELEMENTS = 1 << 26
 """In the tensors of one request, unless it is for a single one."""

@@ -10,9 +10,9 @@ from pydantic import BaseModel, ValidationError
 from yarl import URL
 
 from vllm.perturb import parcels
-from vllm.perturb.pieces import Piece
-from vllm.perturb.replies import Coverage
+from vllm.perturb.service.replies import Coverage
 from vllm.perturb.state import Recipe
+from vllm.perturb.weights.pieces import Piece
 
 PATH = "/perturbation/tensors"
 _TIMEOUT_SECONDS = 10, 3600  # To connect, and to wait out a switch.

@@ -18,9 +18,9 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
 from vllm.perturb.kernels.signs import Segment, SignKernels, segment_table
 from vllm.perturb.members.cpu_experts import UnfusedExperts
-from vllm.perturb.pieces import Refusal
-from vllm.perturb.tiles import Tile
-from vllm.perturb.weight import Weight
+from vllm.perturb.weights.pieces import Refusal
+from vllm.perturb.weights.tiles import Tile
+from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import direct_register_custom_op
 
 IS_ACTIVE, HAS_RUN = FLAGS = range(2)

@@ -14,10 +14,10 @@ from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.perturb.kernels.signs import token_row
-from vllm.perturb.loader import PerturbLoader
 from vllm.perturb.members import hooks, names
-from vllm.perturb.pieces import Refusal
-from vllm.perturb.weight import Weight
+from vllm.perturb.weights.loader import PerturbLoader
+from vllm.perturb.weights.pieces import Refusal
+from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import async_tensor_h2d
 
 logger = init_logger(__name__)

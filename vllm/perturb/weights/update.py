@@ -17,7 +17,7 @@ from vllm.perturb.kernels.blocks import Block, Noise, Plan, signed
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
 from vllm.perturb.kernels.signs import SignKernels
 from vllm.perturb.state import Step
-from vllm.perturb.tiles import Tile
+from vllm.perturb.weights.tiles import Tile
 
 # More components than this would leave each too few steps of the grid.
 _COMPONENTS_PER_PRODUCT = 4096

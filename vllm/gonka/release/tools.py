@@ -6,9 +6,9 @@ from typing import Any
 import xgrammar
 
 from vllm import envs
+from vllm.gonka.release.body import TOOL_CHOICE_WAS_NULL
 from vllm.parser.abstract_parser import DelegatingParser, Parser
 from vllm.parser.glm47_moe import GLM_TURN_BOUNDARIES
-from vllm.release.body import TOOL_CHOICE_WAS_NULL
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 

@@ -12,7 +12,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.models.interfaces import supports_multimodal
 from vllm.perturb.kernels.blocks import DTYPES
-from vllm.perturb.layers import (
+from vllm.perturb.weights.layers import (
     PackedLayer,
     PlainLayer,
     StandIn,
@@ -20,10 +20,10 @@ from vllm.perturb.layers import (
     same_bits,
     tensors_of,
 )
-from vllm.perturb.pieces import Dim, Piece, Refusal, make_plan
-from vllm.perturb.placement import Placement
-from vllm.perturb.recorder import Recorder
-from vllm.perturb.selection import is_scale, is_selected, may_be_low_rank
+from vllm.perturb.weights.pieces import Dim, Piece, Refusal, make_plan
+from vllm.perturb.weights.placement import Placement
+from vllm.perturb.weights.recorder import Recorder
+from vllm.perturb.weights.selection import is_scale, is_selected, may_be_low_rank
 
 # A new tensor this large beside a weight is taken for a copy of it, not for scales.
 _COPY_SHARE = 1 / 4

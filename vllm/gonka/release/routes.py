@@ -8,9 +8,9 @@ from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.routing import APIRoute
 from starlette._utils import get_route_path
 
-from vllm.release import body
-from vllm.release.renderer import ReleaseRenderer
-from vllm.release.tools import release_parser
+from vllm.gonka.release import body
+from vllm.gonka.release.renderer import ReleaseRenderer
+from vllm.gonka.release.tools import release_parser
 
 _INVOCATIONS = "/invocations"
 _CHAT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/render", _INVOCATIONS)

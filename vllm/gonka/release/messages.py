@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from vllm.release.body import NO_MESSAGE
+from vllm.gonka.release.body import NO_MESSAGE
 from vllm.renderers.chat_utils.chat_message import (
     TEXT_PART_TYPES,
     parse_chat_message_content_mm_part,

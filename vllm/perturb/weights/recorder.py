@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vllm.model_executor.model_loader.reload.geometry import Fallback, box_and_region
 from vllm.perturb.fingerprint import sample_digest
-from vllm.perturb.pieces import Dim, Piece
-from vllm.perturb.selection import is_scale
+from vllm.perturb.weights.pieces import Dim, Piece
+from vllm.perturb.weights.selection import is_scale
 
 aten = torch.ops.aten
 

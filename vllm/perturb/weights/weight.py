@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm.perturb import rounding
 from vllm.perturb.kernels import Kernel, twins
 from vllm.perturb.kernels.blocks import Noise, Plan
-from vllm.perturb.pieces import Piece
-from vllm.perturb.tiles import Tile, tiles_of
-from vllm.perturb.update import Update, tile_elements
+from vllm.perturb.weights import rounding
+from vllm.perturb.weights.pieces import Piece
+from vllm.perturb.weights.tiles import Tile, tiles_of
+from vllm.perturb.weights.update import Update, tile_elements
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:

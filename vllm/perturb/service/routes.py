@@ -11,8 +11,8 @@ from pydantic import Field
 from vllm.fork.bodies import JsonBody
 from vllm.perturb import remote
 from vllm.perturb.members.names import MemberRequests
+from vllm.perturb.service.switcher import Switcher, conflict
 from vllm.perturb.state import Closed, Recipe, Term, Terms
-from vllm.perturb.switcher import Switcher, conflict
 
 MAX_BODY_BYTES = 1 << 20
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from vllm.perturb.kernels.blocks import Block, Plan, name_key
-from vllm.perturb.pieces import Piece, Refusal, row_blocks
+from vllm.perturb.weights.pieces import Piece, Refusal, row_blocks
 
 
 class Tile(NamedTuple):

@@ -11,12 +11,12 @@ import torch
 from vllm.perturb import parcels
 from vllm.perturb.fingerprint import sample_digest
 from vllm.perturb.kernels import Kernel
-from vllm.perturb.layers import PackedLayer, PlainLayer
-from vllm.perturb.pieces import Piece, Refusal
-from vllm.perturb.placement import Placement
 from vllm.perturb.state import Step
-from vllm.perturb.update import Update
-from vllm.perturb.weight import Weight
+from vllm.perturb.weights.layers import PackedLayer, PlainLayer
+from vllm.perturb.weights.pieces import Piece, Refusal
+from vllm.perturb.weights.placement import Placement
+from vllm.perturb.weights.update import Update
+from vllm.perturb.weights.weight import Weight
 
 
 @dataclass

@@ -6,9 +6,9 @@ from typing import Any
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.exceptions import VLLMValidationError
-from vllm.release import messages as conversations
-from vllm.release import schemas
-from vllm.release.tools import release_parser
+from vllm.gonka.release import messages as conversations
+from vllm.gonka.release import schemas
+from vllm.gonka.release.tools import release_parser
 from vllm.renderers import TokenizeParams
 from vllm.renderers.base import HF_SERVER_OWNED_CHAT_TEMPLATE_KWARGS
 from vllm.renderers.chat_utils import has_non_text_content

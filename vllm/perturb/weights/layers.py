@@ -15,8 +15,8 @@ from torch import nn
 
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.kernels.blocks import Noise
-from vllm.perturb.weight import Weight as Weight
-from vllm.perturb.weight import as_bits
+from vllm.perturb.weights.weight import Weight as Weight
+from vllm.perturb.weights.weight import as_bits
 
 T = TypeVar("T")
 

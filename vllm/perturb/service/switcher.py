@@ -16,7 +16,7 @@ from vllm.fork import access
 from vllm.fork.access import Access, Use
 from vllm.logger import init_logger
 from vllm.perturb.remote import Listing
-from vllm.perturb.replies import Coverage, results
+from vllm.perturb.service.replies import Coverage, results
 from vllm.perturb.state import (
     MAX_TERMS,
     Commit,

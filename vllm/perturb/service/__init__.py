@@ -1,0 +1,1 @@
+"""In the API server: the routes that change the weights, and the switch itself."""
