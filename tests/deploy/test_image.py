@@ -55,8 +55,8 @@ def test_the_script_installs_what_the_images_variables_start(tmp_path, request):
     image = dict(word.split("=") for word in shlex.split(line))
     probe = (
         f"import {image['MLNODE_VLLM_MODULE']}, vllm.poc.service.routes\n"
-        "from vllm.fork.registry import under_profile\n"
-        "print(vllm.__version__, under_profile(), vllm.__file__)"
+        "from vllm.gonka.profile import is_on\n"
+        "print(vllm.__version__, is_on(), vllm.__file__)"
     )
     python = f"{tmp_path}{image['VLLM_PYTHON_PATH']}"
     output = run(python, "-c", probe, env=env | image, cwd=tmp_path)

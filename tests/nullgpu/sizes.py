@@ -8,7 +8,7 @@ from unittest.mock import patch
 from tests.nullgpu.models import DEEPSEEK, GLM, MINIMAX
 from vllm.engine.arg_utils import AsyncEngineArgs
 from vllm.entrypoints.common.cli_args import make_arg_parser, validate_parsed_serve_args
-from vllm.poc.engine import sizes
+from vllm.gonka import sizes
 from vllm.usage.usage_lib import UsageContext
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 

@@ -1,16 +1,10 @@
-"""The fork's part of `VllmConfig` and of `EngineArgs`, which inherit from these.
-
-The switches are fields of `EngineArgs`, so `LLM(model, strict_seeds=True)` works.
-"""
+"""The fork's switches, and its part of `VllmConfig`, which inherits from it."""
 
 from dataclasses import dataclass, field, fields
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
-from vllm.config.perturb import PerturbConfig, with_members
+from vllm.config.perturb import PerturbConfig
 from vllm.config.poc import PocConfig
-
-if TYPE_CHECKING:
-    from vllm.config import LoRAConfig, VllmConfig
 
 
 @dataclass(kw_only=True)
@@ -62,24 +56,3 @@ class ForkConfig:
     def has_members(self) -> bool:
         """If so, `lora_config` is theirs, and the engine's adapters are members."""
         return self.perturb_config is not None and self.perturb_config.members > 0
-
-
-@dataclass(kw_only=True)
-class ForkArgs(Features):
-    poc_config: PocConfig | None = None
-    perturb_config: PerturbConfig | None = None
-
-    def fork_config(self) -> dict[str, Any]:
-        """The fields of `ForkConfig` that `VllmConfig` is made with."""
-        return {"features": self.only_features(), "perturb_config": self.perturb_config}
-
-    def with_members(self, adapters: "LoRAConfig | None") -> "LoRAConfig | None":
-        return with_members(self.perturb_config, adapters)
-
-    def with_poc(self, config: "VllmConfig") -> "VllmConfig":
-        """PoC is fitted to a configuration that is otherwise final."""
-        if self.poc_config is not None:
-            from vllm.poc.engine import startup
-
-            startup.enable(config, self.poc_config)
-        return config

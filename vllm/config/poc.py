@@ -1,8 +1,8 @@
 """Proof of Compute's settings and their flags.
 
-A flag overrides its `POC_*` variable, which overrides the profile
-(`VLLM_POC_PROFILE=gonka`), which overrides the default. This module is outside
-`vllm.poc` because that package loads only when PoC is enabled.
+A flag overrides its `POC_*` variable, which overrides `args.poc_defaults`, which a
+profile may set. This module is outside `vllm.poc` because that package loads only when
+PoC is enabled.
 """
 
 import argparse
@@ -12,10 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, field_validator
 
 from vllm import envs
-from vllm.config import gonka
 from vllm.config.flags import Flags
 from vllm.config.utils import config
-from vllm.fork.registry import under_profile
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -145,20 +143,17 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
         # An absent flag stays out of `args`, so that its variable can apply.
         kwargs["default"] = argparse.SUPPRESS
         group.add_argument(_FLAGS.flag(name), **kwargs)
-    gonka.add_cli_args(parser)
+    parser.set_defaults(poc_defaults={})
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
     """Set `args.poc_config`, and adjust the server's other arguments to it."""
-    gonka.resolve_cli_args(args)
-    profile = under_profile()
     flags = _FLAGS.given(args)
     enabled = args.enable_poc
     if enabled is None:
-        enabled = profile or envs.VLLM_ENABLE_POC
+        enabled = envs.VLLM_ENABLE_POC
         if flags and not enabled:
             raise ValueError(f"{_FLAGS.flag(next(iter(flags)))} needs --enable-poc")
     if not enabled:
         return
-    defaults = {"priority": "poc"} if profile else {}
-    args.poc_config = _FLAGS.build(flags, defaults | _FLAGS.from_variables())
+    args.poc_config = _FLAGS.build(flags, args.poc_defaults | _FLAGS.from_variables())

@@ -19,7 +19,6 @@ from vllm.fork import exposure, registry
 from vllm.fork.aborts import AbortMiddleware
 from vllm.fork.bodies import BodyError
 from vllm.fork.logprobs.deferred import DeferredParts
-from vllm.fork.paths import needs_key as needs_key
 from vllm.logger import init_logger
 
 if TYPE_CHECKING:
@@ -45,13 +44,11 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("Features", Features.__doc__)
     for name, kwargs in get_kwargs(Features).items():
         group.add_argument("--" + name.replace("_", "-"), **kwargs)
-    if registry.under_profile():
-        parser.set_defaults(enable_replay=True, sampling_noise="philox")
+    for settings in _settings():
+        settings.add_cli_args(parser)
     for name, variable in _VARIABLES.items():
         if value := os.environ.get(variable, "").strip():
             parser.set_defaults(**{name: value})
-    for settings in _settings():
-        settings.add_cli_args(parser)
 
 
 def resolve_cli_args(args: argparse.Namespace) -> None:

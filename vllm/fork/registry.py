@@ -12,11 +12,6 @@ from http import HTTPStatus
 from vllm import envs
 
 
-def under_profile() -> bool:
-    """Whether to answer as the Gonka network's own release of vLLM does."""
-    return envs.VLLM_POC_PROFILE == "gonka"
-
-
 @dataclass(frozen=True)
 class Feature:
     name: str
@@ -24,7 +19,8 @@ class Feature:
     is_on: Callable[[Namespace], bool] = lambda args: False
     """Asked with the server's arguments, once `settings` has resolved them."""
     settings: str | None = None
-    """A module with `add_cli_args(parser)` and `resolve_cli_args(args)`."""
+    """A module with `add_cli_args(parser)` and `resolve_cli_args(args)`. Every
+    feature's flags are added before any are resolved."""
     routes: str | None = None
     """A module with `attach(app)`. The API key guards every route that it adds, and
     its middleware wraps that of the features listed before it."""
@@ -90,8 +86,9 @@ FEATURES = (
         needs_engine=False,
     ),
     Feature(
-        "release",
-        is_on=lambda args: under_profile(),
+        "gonka",
+        is_on=lambda args: envs.VLLM_POC_PROFILE == "gonka",
+        settings="vllm.gonka.profile",
         routes="vllm.gonka.release.routes",
         needs_engine=False,
     ),

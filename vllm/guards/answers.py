@@ -2,7 +2,6 @@
 
 A grammar may drop a keyword, or let a control character into a string. So a finished
 answer is parsed, and checked against the schema. Its tokens stay those of stock vLLM.
-Under the profile its status must too, so nothing is checked there.
 """
 
 import asyncio
@@ -18,7 +17,7 @@ from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any
 
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.guards import compiling, grammar_watch, pieces, schemas
 from vllm.guards.bounded import Helpers, Overrun
 from vllm.guards.refusal import Refusal
@@ -38,7 +37,9 @@ Outputs = AsyncGenerator[RequestOutput, None]
 
 
 def _is_checked(params: SamplingParams, tools: grammar_watch.ToolUse | None) -> bool:
-    if params.trace_decode_token_ids or params.ignore_eos or under_profile():
+    if not conventions().checks_answers:
+        return False
+    if params.trace_decode_token_ids or params.ignore_eos:
         return False
     if (outputs := params.structured_outputs) is None:
         return bool(tools and tools.strict_schemas)  # Not every parser has a grammar.

@@ -22,7 +22,7 @@ from cachetools import TTLCache, cached
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.exceptions import GracefulHTTPError
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.guards.bounded import MAX_BYTES, Helpers, Overrun
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
@@ -44,9 +44,7 @@ class TooSlow(GracefulHTTPError):
     """No `VLLMValidationError`, which upstream would answer by another conversion."""
 
     def __init__(self, message: str, is_transient: bool = False) -> None:
-        # The network's release would serve the request. There a 400 convicts this node,
-        # or passes the answer that it was to replay.
-        is_ours = is_transient or under_profile()
+        is_ours = is_transient or conventions().blames_own_limits
         status = HTTPStatus.SERVICE_UNAVAILABLE if is_ours else HTTPStatus.BAD_REQUEST
         super().__init__(message, status)
         code = "grammar_timeout" if is_ours else "validation_error"

@@ -1,13 +1,12 @@
 """Honour or refuse the options in a request's `structured_outputs`.
 
-Upstream parses them, but its back ends read only the server's. So does the network's
-release, and under the profile they stay ignored.
+Upstream parses them, but its back ends read only the server's.
 """
 
 from copy import copy
 from typing import TYPE_CHECKING, Any
 
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.guards.refusal import Refusal
 
 if TYPE_CHECKING:
@@ -16,7 +15,7 @@ if TYPE_CHECKING:
 
 def _whitespace_field(outputs: "StructuredOutputsParams | None") -> str | None:
     """The field that asks for other whitespace than the back end's own, if one does."""
-    if outputs is None or under_profile():
+    if outputs is None or not conventions().honours_grammar_options:
         return None
     if outputs.whitespace_pattern is not None:
         return "whitespace_pattern"
@@ -46,6 +45,6 @@ def apply(backend: Any, outputs: "StructuredOutputsParams") -> Any:
     if _whitespace_field(outputs):
         view.disable_any_whitespace = True
     # Only guidance reads it. The others add no key that a schema does not allow.
-    if outputs.disable_additional_properties and not under_profile():
+    if outputs.disable_additional_properties and conventions().honours_grammar_options:
         view.disable_additional_properties = True
     return view

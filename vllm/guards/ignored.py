@@ -5,7 +5,7 @@ from http import HTTPStatus
 from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.fork.unknown_keys import CLAIM_FIELDS
 from vllm.guards.refusal import Refusal
 
@@ -39,9 +39,9 @@ def check(path: str, body: dict[str, Any], args: Namespace) -> None:
     """`body` is that of a route that runs the model."""
     is_chat = path == _CHAT or (path == "/invocations" and "messages" in body)
     is_replay = is_chat and bool(_given(body, CLAIM_FIELDS))
-    if under_profile():
-        # The network's release replays on chat, and ignores all the rest. A 400 would
-        # pass the answer unchecked.
+    if not conventions().refuses_unread_fields:
+        # A fresh answer must still not pass for a replay. A 400 would tell the caller
+        # to accept the claim unchecked.
         if is_replay and not args.enable_replay:
             message = "This node cannot run a replay without --enable-replay"
             raise GracefulHTTPError(message, HTTPStatus.SERVICE_UNAVAILABLE)

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import Any
 from urllib.parse import unquote
 
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 
 Schema = dict[str, Any]
 
@@ -69,7 +69,9 @@ def resolved(find: Callable[..., Schema]) -> Callable[..., Schema]:
     @wraps(find)
     def call(tools: Any, tool_name: str) -> Schema:
         properties = find(tools, tool_name)
-        if under_profile() or not properties or not isinstance(properties, dict):
+        if not conventions().resolves_tool_types:
+            return properties
+        if not properties or not isinstance(properties, dict):
             return properties
         for tool in tools:
             root = getattr(getattr(tool, "function", tool), "parameters", None)

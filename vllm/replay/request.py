@@ -12,7 +12,7 @@ from pydantic import PrivateAttr
 from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import VLLMValidationError
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.renderers import TokenizeParams
 from vllm.replay import claim, deltas, stepping
 from vllm.replay.audit import Audit, refusal
@@ -61,7 +61,7 @@ class AuditedRequest(ChatCompletionRequest):
 
     def refuse_unserved(self, server_mode: str) -> None:
         """Refuse what only a replay, or only the sampler, could honour."""
-        if self.is_replay or under_profile():
+        if self.is_replay or not conventions().refuses_unread_fields:
             return
         if self.audit is not None and self.audit is not False:
             raise refusal("the answer must come as enforced_tokens")
@@ -73,7 +73,7 @@ class AuditedRequest(ChatCompletionRequest):
 
     async def guess_mode(self) -> None:
         """The network's replays name no mode, so its validators guess it."""
-        if self.logprobs_mode is None and under_profile():
+        if self.logprobs_mode is None and conventions().guesses_logprobs_mode:
             self.logprobs_mode = await claim.guess_mode(self.claimed)
 
     @property

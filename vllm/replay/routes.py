@@ -19,7 +19,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
 from vllm.fork import pace
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.fork.unknown_keys import CLAIM_FIELDS
 from vllm.replay import claim, selfcheck
 
@@ -91,7 +91,7 @@ class _Reply:
         body = message.get("body", b"")
         if message["type"] == "http.response.start":
             status = message["status"]
-            if status in _MISREAD and under_profile():
+            if status in _MISREAD and conventions().blames_own_limits:
                 self._misread, status = status, HTTPStatus.SERVICE_UNAVAILABLE
             if status != HTTPStatus.OK:
                 self._settle(status)

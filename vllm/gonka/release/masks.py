@@ -3,7 +3,7 @@
 from typing import Any
 
 from vllm.config import VllmConfig
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.v1.structured_output import ConstraintBounds, StructuredOutputManager
 from vllm.v1.structured_output.backend_types import StructuredOutputBackend
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
@@ -29,4 +29,5 @@ class _ReleaseManager(StructuredOutputManager):
 
 
 def grammar_manager(config: VllmConfig) -> StructuredOutputManager:
-    return (_ReleaseManager if under_profile() else StructuredOutputManager)(config)
+    is_stock = conventions().masks_reasoning_ends
+    return (StructuredOutputManager if is_stock else _ReleaseManager)(config)

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from vllm.config import CompilationMode, VllmConfig, gonka
+from vllm.config import CompilationMode, VllmConfig
 from vllm.config.poc import PocConfig
 
 _CPU_STEP_TOKENS = 512
@@ -43,7 +43,6 @@ def enable(config: VllmConfig, poc: PocConfig) -> None:
     """Turn PoC on in a configuration that is otherwise final."""
     if obstacles := _obstacles(config):
         raise ValueError(f"--enable-poc does not work with: {', '.join(obstacles)}")
-    gonka.choose_kernels(config)
     model, scheduler = config.model_config, config.scheduler_config
     if (poc.seq_len or 0) >= model.max_model_len:
         raise ValueError(

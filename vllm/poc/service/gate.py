@@ -11,13 +11,12 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm.fork.access import ROUND_ACTIVE, State
+from vllm.fork.conventions import conventions
 from vllm.fork.paths import busy_status, is_inference
-from vllm.fork.registry import under_profile
 
 
 def round_notice() -> str:
-    """The refusal's text. The network's tests match the profile's wording exactly."""
-    return "PoC generation is active" if under_profile() else State.ROUND.value
+    return conventions().round_notice or State.ROUND.value
 
 
 def _refusal(scope: Scope) -> JSONResponse:

@@ -15,7 +15,7 @@ from cachetools import TTLCache
 
 from vllm.config.poc import PocConfig
 from vllm.fork.access import State
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.poc.service.callbacks import JobCallbacks
@@ -64,7 +64,7 @@ class GenerateQueue:
         self._metrics = metrics
         self._no_round = no_round
         self._weights = weights
-        self._about = _about_server() if under_profile() else {}
+        self._about = _about_server() if conventions().describes_server else {}
         self._turn = asyncio.Lock()  # First come, first served.
         self._waited_turns = asyncio.Semaphore(MAX_RUNNING_WAITED_JOBS)
         self._num_nonces = 0

@@ -12,11 +12,11 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.config.poc import PocConfig
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.entrypoints.common.startup import redact_sensitive_args
-from vllm.fork.registry import under_profile
 from vllm.poc import hardware
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -73,7 +73,7 @@ def launch(request: Request) -> dict[str, Any]:
     return {
         "device": config.device_config.device_type,
         "has_gpu": hardware.has_gpu(),
-        "profile": under_profile(),
+        "profile": bool(envs.VLLM_POC_PROFILE),
         "settings": settings | _chosen(config),
         "given": [k for k, v in settings.items() if k in defaults and v != defaults[k]],
     }

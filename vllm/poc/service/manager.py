@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from vllm.config.poc import PocConfig
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.decoding import Decoding
 from vllm.poc.service.errors import ComputeError
@@ -94,8 +94,7 @@ class NonceManager:
 
     def _num_in_flight(self, batch_size: int | None, challenge: Challenge) -> int:
         config = self._engine.vllm_config
-        if under_profile():
-            # The network's `batch_size` would fill only one step, so it is ignored.
+        if not conventions().honours_batch_size:
             batch_size = 0
         elif batch_size is None:
             batch_size = self._config.batch_size

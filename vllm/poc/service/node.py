@@ -10,7 +10,7 @@ from yarl import URL
 from vllm import envs
 from vllm.config.poc import PocConfig
 from vllm.fork.access import Access, State
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.logger import init_logger
 from vllm.poc import artifacts
 from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
@@ -127,7 +127,7 @@ class Node:
     def accept(self, body: WorkRequest) -> URL | None:
         """Refuse work that this server cannot do. Returns its callback URL, if any."""
         self._check_params(body.params)
-        if under_profile() and body.debug and body.params.decodes:
+        if conventions().refuses_debug and body.debug and body.params.decodes:
             cause = "debug: this server does not return a step's indices and values"
             raise PocError(HTTPStatus.BAD_REQUEST, cause)
         try:
@@ -142,7 +142,7 @@ class Node:
         requested = {"model": params.model, **params.shape()}
         pinned = {"seq_len": self._config.seq_len, "k_dim": self._config.k_dim}
         is_served = params.model in self._model_names or (
-            under_profile() and params.model == self._model_path
+            conventions().accepts_model_path and params.model == self._model_path
         )
         fields = [] if is_served else ["model"]
         fields += [
@@ -157,7 +157,7 @@ class Node:
             }
             raise PocError(HTTPStatus.CONFLICT, detail)
         if params.decodes:
-            if not params.max_tokens and not under_profile():
+            if (params.max_tokens or 0) < conventions().min_decode_steps:
                 raise PocError(
                     HTTPStatus.BAD_REQUEST,
                     "params: the decode scheme needs max_tokens of 1 or more",

@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from vllm.fork.bodies import JsonBody
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import conventions
 from vllm.poc.service import launch
 from vllm.poc.service.errors import PocError, refusing
 from vllm.poc.service.gate import InferenceGate
@@ -50,7 +50,7 @@ def _json(content: bytes) -> Response:
 
 async def _read(request: Request, body: JsonBody[BodyT]) -> BodyT:
     with refusing():
-        return await body.read(request, lax=under_profile())
+        return await body.read(request, lax=conventions().lax_bodies)
 
 
 @router.post("/init/generate", openapi_extra=_ROUND.openapi)

@@ -6,7 +6,7 @@ import pytest
 
 from vllm.config.poc import PocConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.poc.engine import sizes
+from vllm.gonka import sizes
 from vllm.usage.usage_lib import UsageContext
 
 GIB = 1 << 30

@@ -7,7 +7,6 @@ from copy import copy, deepcopy
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from vllm.fork.registry import under_profile
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
 from vllm.transformers_utils.config import get_safetensors_params_metadata
@@ -88,7 +87,7 @@ def fit(
 ) -> None:
     """Set the sizes in `args`. Call it before upstream fills in its own defaults."""
     assert args.poc_config is not None
-    if not under_profile() or not current_platform.is_cuda_alike():
+    if not current_platform.is_cuda_alike():
         return
     stock = copy(args)
     stock._set_default_max_num_seqs_and_batched_tokens_args(usage, model, parallel)

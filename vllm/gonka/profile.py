@@ -1,7 +1,8 @@
-"""How `VLLM_POC_PROFILE=gonka` (the profile) adapts the server's arguments.
+"""The profile, `VLLM_POC_PROFILE=gonka`: every setting that the network needs.
 
 Hosts write their launch commands for the Gonka network's own build of vLLM. The profile
-accepts those commands here too, so one node configuration starts either engine.
+accepts those commands here too, so one node configuration starts either engine. The
+features read the settings that it gives, and do not know who gave them.
 """
 
 import argparse
@@ -9,13 +10,41 @@ import os
 from typing import TYPE_CHECKING, Any
 
 from vllm import envs
-from vllm.fork.registry import under_profile
+from vllm.fork.conventions import Conventions, conventions
 from vllm.logger import init_logger
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 logger = init_logger(__name__)
+
+# Each is as on the network's release, since a host that answers otherwise than its
+# validators is convicted, or convicts them.
+CONVENTIONS = Conventions(
+    checks_answers=False,
+    honours_grammar_options=False,
+    resolves_tool_types=False,
+    refuses_unread_fields=False,
+    blames_own_limits=True,
+    guesses_logprobs_mode=True,
+    masks_reasoning_ends=False,
+    allows_humming=False,
+    lax_bodies=True,
+    # The network's `batch_size` would fill only one step.
+    honours_batch_size=False,
+    accepts_model_path=True,
+    min_decode_steps=0,
+    refuses_debug=True,
+    describes_server=True,
+    round_notice="PoC generation is active",
+)
+# A flag or its variable overrides these.
+_DEFAULTS = {
+    "enable_poc": True,
+    "enable_replay": True,
+    "sampling_noise": "philox",
+    "poc_defaults": {"priority": "poc"},
+}
 
 _WORKER_EXTENSION = "gonka_poc.worker.PoCWorkerExtension"
 _OLD_RUNNER = "VLLM_USE_V2_MODEL_RUNNER"
@@ -35,9 +64,15 @@ _GLM_KERNELS = {
 }
 
 
+def is_on() -> bool:
+    return conventions() is CONVENTIONS
+
+
 def add_cli_args(parser: argparse.ArgumentParser) -> None:
-    if not under_profile():
+    # A wrong name is reported with the other wrong settings, once they are parsed.
+    if envs.VLLM_POC_PROFILE != "gonka":
         return
+    parser.set_defaults(**_DEFAULTS)
     parser.add_argument("--gonka-poc-block-prefixes", nargs="*", help=argparse.SUPPRESS)
 
     # After parsing, a `sparse_mla_force_mqa: false` that the host wrote looks the same
@@ -56,9 +91,7 @@ def add_cli_args(parser: argparse.ArgumentParser) -> None:
 
 def resolve_cli_args(args: argparse.Namespace) -> None:
     """Drop what only the network's engine understands."""
-    if not under_profile():
-        if name := envs.VLLM_POC_PROFILE:
-            raise ValueError(f"VLLM_POC_PROFILE must be 'gonka' or unset, not {name!r}")
+    if not is_on():
         return
     if args.worker_extension_cls == _WORKER_EXTENSION:
         args.worker_extension_cls = ""
@@ -94,7 +127,7 @@ def choose_kernels(config: "VllmConfig") -> None:
     that the host gave is kept.
     """
     extra = config.additional_config
-    if not (under_profile() and isinstance(extra, dict)):
+    if not (is_on() and isinstance(extra, dict)):
         return
     force_mqa = extra.pop(_FORCE_MQA, True)
     if any(name.startswith("Glm5Next") for name in config.model_config.architectures):
