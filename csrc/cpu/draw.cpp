@@ -5,11 +5,10 @@
 #include <cmath>
 
 #include "kernels.h"
+#include "philox.h"
 
 namespace poc {
 namespace {
-
-using U64 = uint64_t __attribute__((vector_size(32)));
 
 constexpr float kLeastExponential = 0x1p-24f;
 // No noise is above -ln(2^-24), which is 16.64.
@@ -19,24 +18,10 @@ constexpr uint32_t kUsualWord = 0xFF000000u;
 constexpr float kUsualNoise = 5.6f;
 constexpr int64_t kTile = 1024;
 
-// Each word has the low half of a 64-bit lane, which is all that this reads.
-U64 multiply(U64 x, uint32_t by) {
-  return U64(_mm256_mul_epu32(__m256i(x), _mm256_set1_epi64x(by)));
-}
-
-// Word 0 of Philox4x32-10 on the counter (step, 0, token, 0), for four tokens.
+// Word 0 of Philox on the counter (step, 0, token, 0), for four tokens.
 U64 first_words(uint64_t seed, uint32_t step, const uint32_t* tokens) {
-  U64 a = U64{} + step, b{}, d{};
-  U64 c = U64(_mm256_cvtepu32_epi64(_mm_loadu_si128(reinterpret_cast<const __m128i*>(tokens))));
-#pragma GCC unroll 10
-  for (uint32_t round = 0; round < 10; ++round) {
-    const U64 p = multiply(a, 0xD2511F53u), q = multiply(c, 0xCD9E8D57u);
-    a = (q >> 32) ^ b ^ (uint32_t(seed) + round * 0x9E3779B9u);
-    c = (p >> 32) ^ d ^ (uint32_t(seed >> 32) + round * 0xBB67AE85u);
-    b = q;
-    d = p;
-  }
-  return a;
+  const __m128i four = _mm_loadu_si128(reinterpret_cast<const __m128i*>(tokens));
+  return Philox<U64>(seed)(U64{} + step, U64{}, U64(_mm256_cvtepu32_epi64(four)), U64{})[0];
 }
 
 float noise(uint32_t word) {

@@ -5,15 +5,14 @@
 #include <vector>
 
 #include "kernels.h"
+#include "philox.h"
 
 namespace poc {
 namespace {
 
 using U32 = uint32_t __attribute__((vector_size(32)));
 using I32 = int32_t __attribute__((vector_size(32)));
-using U64 = uint64_t __attribute__((vector_size(32)));
 
-constexpr int kRounds = 10;
 constexpr int64_t kGroup = 8;  // Elements per Philox counter.
 constexpr int64_t kStep = 2 * kLanes;  // Elements per vector of words.
 constexpr int64_t kTile = 1024;
@@ -22,40 +21,18 @@ constexpr int64_t kPadded = kTile + kStep;
 constexpr int64_t kMinElementsForThreads = 1 << 14;
 
 struct Term {
-  U64 low_keys[kRounds], high_keys[kRounds];
+  Philox<U64> philox;
   float sigma;
 };
-
-Term schedule(uint64_t seed, float sigma) {
-  Term term;
-  term.sigma = sigma;
-  for (uint32_t round = 0; round < kRounds; ++round) {
-    term.low_keys[round] = U64{} + (uint32_t(seed) + round * 0x9E3779B9u);
-    term.high_keys[round] = U64{} + (uint32_t(seed >> 32) + round * 0xBB67AE85u);
-  }
-  return term;
-}
-
-// Each word has the low half of a 64-bit lane, which is all that this reads.
-U64 multiply(U64 x, uint32_t by) {
-  return U64(_mm256_mul_epu32(__m256i(x), _mm256_set1_epi64x(by)));
-}
 
 __m256i pair(U64 even, U64 odd) {
   return _mm256_blend_epi32(__m256i(even), __m256i(odd << 32), 0xAA);
 }
 
 // The words of four groups, in the order that leaves `accumulate` none to move across lanes.
-void philox(U32* words, uint64_t group, uint64_t name, const Term& term) {
-  U64 a = group + U64{0, 1, 2, 3}, b = a >> 32, c = U64{} + name, d = c >> 32;
-#pragma GCC unroll 10
-  for (int round = 0; round < kRounds; ++round) {
-    const U64 p = multiply(a, 0xD2511F53u), q = multiply(c, 0xCD9E8D57u);
-    a = (q >> 32) ^ (b ^ term.low_keys[round]);
-    c = (p >> 32) ^ (d ^ term.high_keys[round]);
-    b = q;
-    d = p;
-  }
+void fill_words(U32* words, uint64_t group, uint64_t name, const Term& term) {
+  const U64 groups = group + U64{0, 1, 2, 3}, names = U64{} + name;
+  const auto [a, b, c, d] = term.philox(groups, groups >> 32, names, names >> 32);
   words[0] = U32(_mm256_permute2x128_si256(pair(a, b), pair(c, d), 0x20));
   words[1] = U32(_mm256_permute2x128_si256(pair(a, b), pair(c, d), 0x31));
 }
@@ -90,7 +67,9 @@ float* fill_noise(__m256* sums, int64_t index, int64_t count, uint64_t name,
   __m256 radii[kPadded / kStep];
   for (const Term& term : terms) {
     // Short loops, so that the processor can overlap their long chains.
-    for (int64_t i = 0; i < steps; i += 2) philox(words + i, index / kGroup + 2 * i, name, term);
+    for (int64_t i = 0; i < steps; i += 2) {
+      fill_words(words + i, index / kGroup + 2 * i, name, term);
+    }
     for (int64_t i = 0; i < steps; ++i) radii[i] = radius(words[i]);
     for (int64_t i = 0; i < steps; ++i) accumulate(sums + 2 * i, radii[i], words[i], term.sigma);
   }
@@ -146,7 +125,7 @@ int64_t perturb(typename Dtype::Stored* out, const typename Dtype::Stored* base,
                 std::span<const Block> blocks, const float* scales,
                 std::span<const int64_t> seeds, const float* sigmas) {
   std::vector<Term> terms;
-  for (size_t i = 0; i < seeds.size(); ++i) terms.push_back(schedule(seeds[i], sigmas[i]));
+  for (size_t i = 0; i < seeds.size(); ++i) terms.push_back({Philox<U64>(seeds[i]), sigmas[i]});
   int64_t size = 0, changed = 0;
   for (const Block& block : blocks) size += block.rows * block.cols;
 #pragma omp parallel reduction(+ : changed) if (size >= kMinElementsForThreads)

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "philox.h"
 
 namespace poc {
 namespace {
@@ -22,17 +23,9 @@ alignas(32) constexpr auto kSignBits = [] {
   return table;
 }();
 
-std::array<uint64_t, 2> philox(uint64_t seed, uint32_t group, uint32_t stream, uint64_t name) {
-  uint32_t a = group, b = stream, c = name, d = name >> 32, low = seed, high = seed >> 32;
-#pragma GCC unroll 10
-  for (int round = 0; round < 10; ++round, low += 0x9E3779B9u, high += 0xBB67AE85u) {
-    const uint64_t p = uint64_t(a) * 0xD2511F53u, q = uint64_t(c) * 0xCD9E8D57u;
-    a = (q >> 32) ^ b ^ low;
-    c = (p >> 32) ^ d ^ high;
-    b = q;
-    d = p;
-  }
-  return {a | uint64_t(b) << 32, c | uint64_t(d) << 32};
+std::array<uint64_t, 2> group_bits(uint64_t seed, uint32_t group, uint32_t stream, uint64_t name) {
+  const auto [a, b, c, d] = Philox<uint64_t>(seed)(group, stream, name, name >> 32);
+  return {uint32_t(a) | b << 32, uint32_t(c) | d << 32};
 }
 
 // A run of signs, a bit each. It keeps them until another run is asked for, since the
@@ -47,7 +40,7 @@ class Signs {
     const int64_t skipped = index % kGroup, groups = (skipped + count + kGroup - 1) / kGroup;
     words_.resize(2 * groups + 2);
     for (int64_t i = 0; i < groups; ++i) {
-      std::ranges::copy(philox(key.seed, index / kGroup + i, stream, name), &words_[2 * i]);
+      std::ranges::copy(group_bits(key.seed, index / kGroup + i, stream, name), &words_[2 * i]);
     }
     if (!skipped) return;
     for (int64_t i = 0; i < 2 * groups; ++i) {

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from tests.perturb import low_rank
 from vllm.perturb.kernels import sign_twins
 from vllm.perturb.kernels.blocks import name_key, signed
-from vllm.perturb.kernels.signs import Segment, SignKernels, segment_table, token_row
+from vllm.perturb.kernels.segments import Segment, segment_table
+from vllm.perturb.kernels.signs import SignKernels, token_row
 
 KERNELS = SignKernels.for_device(torch.device("cpu"))
 EXAMPLES = 8 if os.environ.get("TRITON_INTERPRET") == "1" else 30

@@ -1,10 +1,11 @@
 """Base plus noise in one pass: Triton on GPUs, C++ on CPUs. `twins` defines it."""
 
-import os
 from collections.abc import Callable
 
 import torch
 
+from vllm.fork.kernels import choose
+from vllm.perturb.kernels import randopt
 from vllm.perturb.kernels.blocks import Noise, Plan
 
 Backend = Callable[[torch.Tensor, torch.Tensor, Plan, Noise], None]
@@ -20,16 +21,9 @@ class Kernel:
     @classmethod
     def for_device(cls, device: torch.device, scheme: str = "counter") -> "Kernel":
         if scheme == "randopt":
-            from vllm.perturb.kernels import randopt
-
             return cls(randopt.perturb, "RandOpt")
-        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-            from vllm.perturb.kernels import cpp
-
-            return cls(cpp.perturb, "C++")
-        from vllm.perturb.kernels import triton_kernels
-
-        return cls(triton_kernels.perturb, "Triton")
+        module, name = choose(device, __name__)
+        return cls(module.perturb, name)
 
     def __call__(
         self, out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise

@@ -1,17 +1,11 @@
 """The kernels of `perturb.cpp` and `signs.cpp`, which the CPU flavour installs."""
 
-from importlib.util import find_spec
-
 import torch
 
+from vllm.fork.kernels import load_cpp
 from vllm.perturb.kernels.blocks import Noise, Plan
 
-_library = find_spec("vllm._poc_C")
-if _library is None or _library.origin is None:
-    raise ImportError(
-        "The CPU kernels are missing: install with VLLM_TARGET_DEVICE=cpu"
-    )
-torch.ops.load_library(_library.origin)
+load_cpp()
 
 
 def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> None:

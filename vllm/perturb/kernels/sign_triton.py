@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from vllm.perturb.kernels import sign_twins
-from vllm.perturb.kernels.signs import Segment
+from vllm.perturb.kernels.segments import Segment
 from vllm.perturb.kernels.triton_kernels import FORMATS, _as_float, _narrow, _widen
 
 OPTIONS = {"num_warps": 4}

@@ -15,8 +15,9 @@ from torch import nn
 
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.perturb.kernels.segments import Segment, segment_table
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
-from vllm.perturb.kernels.signs import Segment, SignKernels, segment_table
+from vllm.perturb.kernels.signs import SignKernels
 from vllm.perturb.members.cpu_experts import UnfusedExperts
 from vllm.perturb.weights.pieces import Refusal
 from vllm.perturb.weights.tiles import Tile

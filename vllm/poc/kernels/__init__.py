@@ -4,12 +4,12 @@
 kernel computes, read `twins`, where plain torch defines each one's result.
 """
 
-import os
 from collections.abc import Sequence
 from typing import Protocol
 
 import torch
 
+from vllm.fork.kernels import choose
 from vllm.poc.chain import SPHERE_DIM
 from vllm.poc.kernels import twins
 from vllm.poc.spans import Span
@@ -72,13 +72,7 @@ class Kernels:
 
     @classmethod
     def for_device(cls, device: torch.device) -> "Kernels":
-        if device.type == "cpu" and os.environ.get("TRITON_INTERPRET") != "1":
-            from vllm.poc.kernels import cpp
-
-            return cls(cpp, "C++")
-        from vllm.poc.kernels import triton_kernels
-
-        return cls(triton_kernels, "Triton")
+        return cls(*choose(device, __name__))
 
     def fill_normal(self, out: torch.Tensor, spans: Sequence[Span]) -> None:
         """Write each span into the flattened `out`, cast to its dtype."""

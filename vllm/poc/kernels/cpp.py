@@ -6,19 +6,14 @@ they run as their plain-torch twins.
 
 from collections.abc import Sequence
 from functools import partial
-from importlib.util import find_spec
 
 import torch
 
+from vllm.fork.kernels import load_cpp
 from vllm.poc.kernels import twins
 from vllm.poc.spans import Span, row_spans
 
-_library = find_spec("vllm._poc_C")
-if _library is None or _library.origin is None:
-    raise ImportError(
-        "PoC's CPU kernels are missing: install with VLLM_TARGET_DEVICE=cpu"
-    )
-torch.ops.load_library(_library.origin)
+load_cpp()
 
 
 def fill_normal(out: torch.Tensor, spans: Sequence[Span]) -> None:

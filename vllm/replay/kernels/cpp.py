@@ -1,17 +1,11 @@
 """The kernel of `csrc/cpu/draw.cpp`, which the CPU flavour installs."""
 
-from importlib.util import find_spec
-
 import torch
 
+from vllm.fork.kernels import load_cpp
 from vllm.replay.kernels import twins
 
-_library = find_spec("vllm._poc_C")
-if _library is None or _library.origin is None:
-    raise ImportError(
-        "The CPU kernels are missing: install with VLLM_TARGET_DEVICE=cpu"
-    )
-torch.ops.load_library(_library.origin)
+load_cpp()
 
 # These touch only a few numbers for each row, so the twins are quick enough.
 exponentials, accept = twins.exponentials, twins.accept
