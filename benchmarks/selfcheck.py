@@ -19,7 +19,7 @@ from tests.support import restart, tiny_models
 from tests.support.data import SMOLLM2
 from tests.support.receiver import Receiver, wait_until
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, SMALL, Server
-from vllm.replay.selfcheck import SIZES
+from vllm.replay.service.selfcheck import SIZES
 
 _CHECKS = "vllm:poc_self_checks_total"
 _SCHEMES = {"prefill": {}, "decode": {"decode": True, "max_tokens": 4}}

@@ -7,7 +7,7 @@ import pytest
 
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError
 from vllm.fork.access import Access, State, Use
-from vllm.replay.serving import AuditedChat
+from vllm.replay.service.serving import AuditedChat
 from vllm.sampling_params import SamplingParams
 
 GO, WAIT = "go", "wait"

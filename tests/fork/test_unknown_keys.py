@@ -8,7 +8,7 @@ from tests.guards import swaps
 from tests.replay import network
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.fork.unknown_keys import REPLAY_FIELDS
-from vllm.replay.request import AuditedRequest
+from vllm.replay.service.request import AuditedRequest
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Private state, the arguments of pydantic's methods, and the methods themselves.

@@ -2,7 +2,7 @@
 
 import torch
 
-from vllm.replay import worker
+from vllm.replay.engine import worker
 
 
 class ReplayMemory:

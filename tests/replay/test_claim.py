@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm.replay import claim
+from vllm.replay.service import claim
 
 _KEYS = st.sampled_from(["tokens", "token", "top_tokens"])
 _JSON = st.recursive(

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm.replay import startup
-from vllm.replay.modes import LogprobsModes
+from vllm.replay.engine import startup
+from vllm.replay.engine.modes import LogprobsModes
 from vllm.sampling_params import SamplingParams
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"

@@ -7,7 +7,7 @@ import torch
 
 from tests.replay.network import answer, chat, in_one_batch
 from vllm.config.features import Features
-from vllm.replay.noise import NetworkNoise
+from vllm.replay.engine.noise import NetworkNoise
 
 
 def test_each_seeded_request_of_a_batch_has_its_own_noise(either_runner, sampled):

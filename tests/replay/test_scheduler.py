@@ -10,7 +10,7 @@ import torch
 
 from tests.replay.network import EOS
 from vllm.engine.arg_utils import EngineArgs
-from vllm.replay import scheduler as one_pass
+from vllm.replay.engine import scheduler as one_pass
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash

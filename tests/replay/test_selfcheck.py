@@ -13,8 +13,9 @@ from vllm.config.features import Features
 from vllm.gonka.models import model_of
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
-from vllm.replay import kernels, selfcheck
+from vllm.replay import kernels
 from vllm.replay.kernels import check, twins
+from vllm.replay.service import selfcheck
 
 CPU = torch.device("cpu")
 KERNELS = kernels.for_device(CPU)

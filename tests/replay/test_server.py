@@ -27,7 +27,7 @@ from tests.replay.network import (
 )
 from tests.support.receiver import wait_until
 from tests.support.tiny_models import VOCAB_SIZE
-from vllm.replay.routes import MAX_BODY_BYTES
+from vllm.replay.service.routes import MAX_BODY_BYTES
 
 CONTEXT = 1024
 

@@ -12,8 +12,12 @@ from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.replay.request import AuditedRequest
-from vllm.replay.serving import AuditedChat, _ForgivingParser, with_lowest_masked_ids
+from vllm.replay.service.request import AuditedRequest
+from vllm.replay.service.serving import (
+    AuditedChat,
+    _ForgivingParser,
+    with_lowest_masked_ids,
+)
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 
 

@@ -52,7 +52,7 @@ class SkewedWorker(CPUWorker):
     """Its replays in one pass see logits that are twice as far apart."""
 
     def load_model(self, **options):
-        from vllm.replay import worker
+        from vllm.replay.engine import worker
 
         score = worker._score
         worker._score = lambda runner, piece, logits: score(runner, piece, 2 * logits)

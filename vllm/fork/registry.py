@@ -94,7 +94,9 @@ FEATURES = (
     ),
     # Last, so that it sees what the gates of the others answer.
     Feature(
-        "replay", is_on=lambda args: args.enable_replay, routes="vllm.replay.routes"
+        "replay",
+        is_on=lambda args: args.enable_replay,
+        routes="vllm.replay.service.routes",
     ),
 )
 

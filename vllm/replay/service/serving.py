@@ -26,8 +26,8 @@ from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
-from vllm.replay import claim, deltas, support
-from vllm.replay.request import AuditedRequest
+from vllm.replay.service import claim, deltas, support
+from vllm.replay.service.request import AuditedRequest
 from vllm.tokenizers import TokenizerLike
 
 logger = init_logger(__name__)

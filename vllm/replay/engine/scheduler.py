@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from vllm.replay.answer import Answer
+from vllm.replay.engine.answer import Answer
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs

@@ -14,8 +14,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.exceptions import VLLMValidationError
 from vllm.fork.conventions import conventions
 from vllm.renderers import TokenizeParams
-from vllm.replay import claim, deltas, stepping
-from vllm.replay.audit import Audit, refusal
+from vllm.replay.service import claim, deltas, stepping
+from vllm.replay.service.audit import Audit, refusal
 from vllm.sampling_params import SamplingParams
 
 # The fewest that the network compares.

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from vllm.replay.rows import Masks, Rows
+from vllm.replay.engine.rows import Masks, Rows
 from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import LogprobsTensors

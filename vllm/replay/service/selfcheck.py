@@ -22,8 +22,8 @@ from vllm.inputs import tokens_input
 from vllm.logger import init_logger
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
-from vllm.replay import claim, stepping
-from vllm.replay.serving import with_lowest_masked_ids
+from vllm.replay.service import claim, stepping
+from vllm.replay.service.serving import with_lowest_masked_ids
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils import random_uuid
 

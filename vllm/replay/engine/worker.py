@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from vllm.replay.gaps import gaps
-from vllm.replay.rows import Masks, Rows
-from vllm.replay.sampling import RowSampler
+from vllm.replay.engine.gaps import gaps
+from vllm.replay.engine.rows import Masks, Rows
+from vllm.replay.engine.sampling import RowSampler
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from vllm.replay.noise import on_device
+from vllm.replay.engine.noise import on_device
 from vllm.v1.outputs import LogprobsTensors
 
 

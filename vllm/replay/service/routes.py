@@ -21,7 +21,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
 from vllm.fork import pace
 from vllm.fork.conventions import conventions
 from vllm.fork.unknown_keys import CLAIM_FIELDS
-from vllm.replay import claim, selfcheck
+from vllm.replay.service import claim, selfcheck
 
 MAX_BODY_BYTES = 128 << 20
 """Of a replay. A claim of 400,000 tokens with 20 top tokens each takes 90 MiB."""

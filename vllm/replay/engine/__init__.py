@@ -1,0 +1,1 @@
+"""In the engine core and the workers: schedule a replay, and score its tokens."""

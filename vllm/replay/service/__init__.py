@@ -1,0 +1,1 @@
+"""In the API server: read a replay, plan it, and word its reply."""
