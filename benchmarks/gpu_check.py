@@ -22,7 +22,7 @@ if __name__ == "__main__":
 
 from benchmarks.kernels import KernelBenchmark  # noqa: E402
 from vllm.perturb import kernels as perturb  # noqa: E402
-from vllm.perturb.kernels import blocks, sign_twins, signs  # noqa: E402
+from vllm.perturb.kernels import blocks, segments, sign_twins, signs  # noqa: E402
 from vllm.perturb.kernels import twins as perturb_twins  # noqa: E402
 from vllm.poc.chain import load_codebook  # noqa: E402
 from vllm.poc.gpu_random import direction, mix, pick  # noqa: E402
@@ -126,12 +126,14 @@ def check_members(device: torch.device, width: int) -> Checks:
     name = blocks.name_key("weight")
     layers = [
         [
-            signs.Segment(name + expert, 0, 0, width, 5, 0, width + 1, 300),
-            signs.Segment(name - expert, 1, 3, width - 3, 0, width + 1, width - 1, 0),
+            segments.Segment(name + expert, 0, 0, width, 5, 0, width + 1, 300),
+            segments.Segment(
+                name - expert, 1, 3, width - 3, 0, width + 1, width - 1, 0
+            ),
         ]
         for expert in range(3)
     ]
-    table = signs.segment_table(layers, 2 * width, width)
+    table = segments.segment_table(layers, 2 * width, width)
     members = [(2**64 - 1, 0.02), (7, -0.02), (0, 0.0), (7, 0.01)]
     experts = torch.tensor([[0, 2], [1, -1], [0, 1], [2, 1]])
     # Rows of the input and the output, the rank, and each token's experts and gates.

@@ -10,7 +10,7 @@ from benchmarks.gpu.cases import Order
 from benchmarks.gpu.results import Check, Figure, Recorder
 from benchmarks.timing import interleave
 from vllm.perturb import kernels as perturb
-from vllm.perturb.kernels import blocks, signs
+from vllm.perturb.kernels import blocks, segments, signs
 from vllm.poc.chain import load_codebook
 from vllm.poc.kernels import Kernels
 from vllm.poc.spans import Span
@@ -78,8 +78,8 @@ def _weight_kernels() -> Iterator[Timed]:
         yield f"weight noise in {dtype}", 2 * base.nbytes, write
 
     x, y = _random(_NUM_TOKENS, _WIDTH), _random(_NUM_TOKENS, _WIDTH)
-    whole = signs.Segment(0, 0, 0, _WIDTH, 0, 0, _WIDTH, 0)
-    table = signs.segment_table([[whole]], _WIDTH, _WIDTH).to(_DEVICE)
+    whole = segments.Segment(0, 0, 0, _WIDTH, 0, 0, _WIDTH, 0)
+    table = segments.segment_table([[whole]], _WIDTH, _WIDTH).to(_DEVICE)
     members = [signs.token_row(seed, 0.001, 1) for seed in range(_NUM_TOKENS)]
     tokens, kernels = (
         torch.tensor(members).to(_DEVICE),
