@@ -15,14 +15,12 @@ from tests.perturb import checkpoints, low_rank
 from tests.perturb.loaded import Loaded
 from vllm import _custom_ops as ops
 from vllm.config import set_current_vllm_config
-from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.exceptions import GracefulHTTPError
 from vllm.forward_context import set_forward_context
-from vllm.guards.admission import settle
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.perturb.members.manager import MemberManager
-from vllm.sampling_params import SamplingParams
 from vllm.v1.worker import workspace
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -149,9 +147,3 @@ def test_what_members_cannot_follow_is_refused(tiny_model):
         loaded.call("check_members")
     with pytest.raises(Exception, match="several rows for each token"):
         layer(INPUTS.expand(2, 3, 256))
-    # An offline caller could pass a real adapter, which would stop a worker.
-    request = SimpleNamespace(
-        sampling_params=SamplingParams(), lora_request=LoRARequest("a", 1, "/adapter")
-    )
-    with pytest.raises(VLLMValidationError, match="no member's name"):
-        settle(request, loaded.config)

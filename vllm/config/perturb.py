@@ -15,8 +15,6 @@ from vllm.config.utils import config
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig
-    from vllm.config.load import LoadConfig
-    from vllm.perturb.weights.loader import PerturbLoader
 
 MAX_MEMBERS = 65_536
 MAX_RANK = 64
@@ -54,12 +52,6 @@ class PerturbConfig:
     """How /commit keeps an update that is too small for the served dtype. "float32"
     adds to a float32 copy of the base, in host memory. "stochastic" needs no memory,
     but its rounding errors add up."""
-
-    def check_member(self, settings: str) -> None:
-        """Refuse an adapter's path unless it is what follows the @ of a member."""
-        from vllm.perturb.members.names import check
-
-        check(settings, self)
 
 
 @config(config=ConfigDict(arbitrary_types_allowed=True))
@@ -137,27 +129,3 @@ def resolve_cli_args(args: argparse.Namespace) -> None:
     args.perturb_config = build(args, {})
     if "rank" in _FLAGS.given(args) and not args.perturb_config.members:
         raise ValueError("--perturb-rank needs --perturb-members")
-
-
-def cpu_experts() -> type | None:
-    """The class that computes a CPU's experts, if members need one of their own."""
-    from vllm.config import get_current_vllm_config
-    from vllm.platforms import current_platform
-
-    if current_platform.is_cpu() and get_current_vllm_config().has_members:
-        from vllm.perturb.members.cpu_experts import UnfusedExperts
-
-        return UnfusedExperts
-    return None
-
-
-def loader_for(load_config: "LoadConfig") -> "PerturbLoader | None":
-    """The loader that keeps the base weights, if this load is of a model to perturb."""
-    from vllm.config import get_current_vllm_config_or_none
-
-    engine = get_current_vllm_config_or_none()
-    if engine and engine.perturb_config and load_config is engine.load_config:
-        from vllm.perturb.weights.loader import PerturbLoader
-
-        return PerturbLoader(load_config)
-    return None

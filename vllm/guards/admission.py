@@ -91,10 +91,8 @@ def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
     """Raise a `Refusal` unless the workers can run `request`."""
     if (params := request.sampling_params) is None:
         return
-    if request.lora_request and config.perturb_config and config.has_members:
-        if params._is_replay:
-            raise Refusal.of("model", "names a member, and a replay needs the base")
-        config.perturb_config.check_member(request.lora_request.lora_path)
+    if request.lora_request and config.has_members and params._is_replay:
+        raise Refusal.of("model", "names a member, and a replay needs the base")
     # Upstream does this at construction, but the field may be set later.
     if params.temperature < _SAMPLING_EPS:
         params.temperature = 0.0
