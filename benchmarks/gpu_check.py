@@ -101,7 +101,7 @@ def check_weight_noise(device: torch.device, rows: int) -> Checks:
     def noisy(kernel: perturb.Backend, base: torch.Tensor) -> torch.Tensor:
         out = base.clone()
         terms = blocks.Noise([(2**64 - 1, 0.5), (7, -0.01)], base.device)
-        kernel(out, base, blocks.Plan(base, [block], scales), terms)
+        kernel(out, base, blocks.Layout(base, [block], scales), terms)
         return out.cpu().view(torch.uint8)
 
     for dtype in blocks.DTYPES:

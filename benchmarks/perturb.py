@@ -15,7 +15,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.timing import interleave, ratios, report
 from vllm.config.perturb import PerturbConfig
 from vllm.engine.arg_utils import EngineArgs
-from vllm.perturb.service.replies import results
+from vllm.perturb.ranks import results
 from vllm.v1.executor import Executor
 
 SIGMA = 0.001

@@ -73,7 +73,7 @@ def _weight_kernels() -> Iterator[Timed]:
     block = block._replace(col_shift=7)
     for dtype in (torch.bfloat16, torch.float8_e4m3fn):
         base = _random(_NUM_TOKENS, _WIDTH, dtype=dtype)
-        plan = blocks.Plan(base, [block], torch.ones(_WIDTH >> 7))
+        plan = blocks.Layout(base, [block], torch.ones(_WIDTH >> 7))
         write = partial(kernel, torch.empty_like(base), base, plan, noise)
         yield f"weight noise in {dtype}", 2 * base.nbytes, write
 

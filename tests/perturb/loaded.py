@@ -12,7 +12,7 @@ from vllm.config import set_current_vllm_config
 from vllm.config.perturb import PerturbConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
-from vllm.perturb.service.replies import Coverage, results
+from vllm.perturb.ranks import Coverage, results
 from vllm.perturb.weights.layers import same_bits, tensors_of
 from vllm.perturb.weights.loader import serve_rpc
 

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from vllm.perturb.kernels import Kernel, twins
-from vllm.perturb.kernels.blocks import DTYPES, Block, Noise, Plan, name_key
+from vllm.perturb.kernels.blocks import DTYPES, Block, Layout, Noise, name_key
 
 CPU = torch.device("cpu")
 KERNEL = Kernel.for_device(CPU)
@@ -19,21 +19,21 @@ FP8 = torch.float8_e4m3fn
 NAME = name_key("model.embed_tokens.weight")
 
 
-def run(kernel, base, plan, steps):
+def run(kernel, base, layout, steps):
     out, noise = base.clone(), Noise(steps, CPU)
-    kernel(out, base, plan, noise)
+    kernel(out, base, layout, noise)
     return out, int(noise.num_changed)
 
 
 def normals(seed, count, name=NAME):
     zeros = torch.zeros(count)
-    plan = Plan(zeros, [Block(1, count, 0, 0, 1, name, 0, 0)])
-    return run(KERNEL, zeros, plan, [(seed, 1.0)])[0]
+    layout = Layout(zeros, [Block(1, count, 0, 0, 1, name, 0, 0)])
+    return run(KERNEL, zeros, layout, [(seed, 1.0)])[0]
 
 
-def assert_matches_twin(base, plan, steps):
-    ours, ours_changed = run(KERNEL, base, plan, steps)
-    twin, twin_changed = run(twins.perturb, base, plan, steps)
+def assert_matches_twin(base, layout, steps):
+    ours, ours_changed = run(KERNEL, base, layout, steps)
+    twin, twin_changed = run(twins.perturb, base, layout, steps)
     assert torch.equal(ours.view(torch.uint8), twin.view(torch.uint8))
     assert ours_changed == twin_changed == (twin.float() != base.float()).sum()
 
@@ -107,24 +107,24 @@ def test_any_blocks_match_the_twin(dtype, rows, cols, index, gap, is_transposed,
         Block(rows, cols, 2, *strides, NAME, index, cols + 7, 3, 140, 1, 1, 5, 1, 4),
         Block(1, 5, size + 3, 0, 1, -NAME, 0, 0, col_shift=3),
     ]
-    assert_matches_twin(base, Plan(base, blocks, scales), steps)
+    assert_matches_twin(base, Layout(base, blocks, scales), steps)
 
 
 @pytest.mark.parametrize("sigma", [1e-30, 1e-3, 1.0, 1000.0])
 def test_every_fp8_code_rounds_and_clamps_as_the_twin_does(sigma):
     codes = torch.tensor([c for c in range(256) if c & 0x7F != 0x7F], dtype=torch.uint8)
     base = codes.repeat(32).view(FP8)
-    plan = Plan(base, [Block(1, len(base), 0, 0, 1, NAME, 0, 0, col_shift=20)])
-    assert_matches_twin(base, plan, [(3, sigma)])
-    assert run(KERNEL, base, plan, [(3, sigma)])[0].float().abs().max() == 448
+    layout = Layout(base, [Block(1, len(base), 0, 0, 1, NAME, 0, 0, col_shift=20)])
+    assert_matches_twin(base, layout, [(3, sigma)])
+    assert run(KERNEL, base, layout, [(3, sigma)])[0].float().abs().max() == 448
 
 
 def test_a_list_is_rounded_once():
     # Each term alone is far less than half a step of bfloat16.
     base = torch.ones(4096, dtype=torch.bfloat16)
-    plan = Plan(base, [Block(1, len(base), 0, 0, 1, NAME, 0, 0)])
-    assert run(KERNEL, base, plan, [(5, 2**-12)])[1] == 0
-    assert run(KERNEL, base, plan, [(5, 2**-12)] * 16)[1] > 1000
+    layout = Layout(base, [Block(1, len(base), 0, 0, 1, NAME, 0, 0)])
+    assert run(KERNEL, base, layout, [(5, 2**-12)])[1] == 0
+    assert run(KERNEL, base, layout, [(5, 2**-12)] * 16)[1] > 1000
 
 
 def test_plans_and_tensors_that_do_not_fit_are_refused():
@@ -132,9 +132,9 @@ def test_plans_and_tensors_that_do_not_fit_are_refused():
     block = Block(2, 4, 0, 4, 1, NAME, 0, 4, col_shift=2)
     for wrong in ({"offset": 1}, {"col_stride": -1}, {"rows": 0}, {"scale_offset": 1}):
         with pytest.raises(ValueError, match="does not fit"):
-            Plan(weight, [block._replace(**wrong)])
+            Layout(weight, [block._replace(**wrong)])
     with pytest.raises(ValueError, match="cannot perturb"):
-        Plan(weight.int(), [block])
+        Layout(weight.int(), [block])
     for other in (weight[:7], weight.half(), torch.zeros(16, dtype=FP8)[::2]):
-        with pytest.raises(ValueError, match="the plan is for"):
-            KERNEL(other, weight, Plan(weight, [block]), Noise([(1, 1.0)], CPU))
+        with pytest.raises(ValueError, match="the layout is for"):
+            KERNEL(other, weight, Layout(weight, [block]), Noise([(1, 1.0)], CPU))

@@ -16,7 +16,7 @@ from vllm.config.perturb import PerturbConfig
 from vllm.exceptions import GracefulHTTPError
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.perturb import export
-from vllm.perturb.service.replies import Coverage
+from vllm.perturb.ranks import Coverage
 from vllm.perturb.weights import placement
 from vllm.perturb.weights.layers import same_bits
 

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from tests.perturb import checkpoints
 from vllm.config.perturb import PerturbConfig
+from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.kernels.blocks import Noise
 from vllm.perturb.weights.layers import same_bits
-from vllm.perturb.weights.pieces import Refusal, make_plan
+from vllm.perturb.weights.pieces import make_layout
 from vllm.perturb.weights.placement import Placement, Room
 from vllm.perturb.weights.recorder import Recorder
 from vllm.perturb.weights.selection import is_selected
@@ -39,8 +40,8 @@ def record(tensors, load):
 
 def assert_noise_follows(tensors, load, **options):
     weight, pieces, scales = record(tensors, load)
-    plan = make_plan(weight, pieces, scales)
-    Kernel.for_device(CPU)(weight, weight, plan, Noise(STEPS, CPU))
+    layout = make_layout(weight, pieces, scales)
+    Kernel.for_device(CPU)(weight, weight, layout, Noise(STEPS, CPU))
     assert same_bits(weight, load(checkpoints.perturbed(tensors, STEPS, **options)))
 
 
@@ -130,7 +131,7 @@ def test_stacked_fp8_experts_find_their_scales():
 def test_fp8_without_a_scale_is_refused():
     tensors = {"w": random(4, 4).to(checkpoints.FP8)}
     with pytest.raises(Refusal, match="has no scale"):
-        make_plan(*record(tensors, lambda t: fused(t["w"], dtype=checkpoints.FP8)))
+        make_layout(*record(tensors, lambda t: fused(t["w"], dtype=checkpoints.FP8)))
 
 
 @pytest.mark.parametrize(

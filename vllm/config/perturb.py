@@ -52,6 +52,12 @@ class PerturbConfig:
     """How /commit keeps an update that is too small for the served dtype. "float32"
     adds to a float32 copy of the base, in host memory. "stochastic" needs no memory,
     but its rounding errors add up."""
+    journal: str = ""
+    """The folder in which each commit is saved before it is answered, or "off". Unset,
+    it is vllm/perturb under $XDG_STATE_HOME or ~/.local/state."""
+    snapshot_seconds: Annotated[float, Field(ge=0)] = 60.0
+    """The journal saves the weights themselves once the commits since it last did have
+    taken this long. A resume has only those commits to make again."""
 
 
 @config(config=ConfigDict(arbitrary_types_allowed=True))

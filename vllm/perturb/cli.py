@@ -14,7 +14,7 @@ from vllm.perturb import destination
 from vllm.perturb.state import Recipe, Term, Terms, terms_of
 
 if TYPE_CHECKING:
-    from vllm.perturb.service.replies import Coverage
+    from vllm.perturb.ranks import Coverage
 
 _EPILOG = """Other flags are those of `vllm serve`, such as --dtype, --perturb-exclude
 and --tensor-parallel-size. A recipe brings its server's dtype and settings."""

@@ -19,8 +19,8 @@ from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
 from vllm.perturb.destination import new_folder
 from vllm.perturb.fingerprint import fingerprint, sample_digest
+from vllm.perturb.ranks import Coverage, results
 from vllm.perturb.remote import RemoteWeights
-from vllm.perturb.service.replies import Coverage, results
 from vllm.perturb.state import Checkpoint, Recipe, State, base_calls, steps_of
 from vllm.transformers_utils.repo_utils import hf_api
 from vllm.v1.executor import Executor

@@ -9,9 +9,9 @@ import torch
 from pydantic import BaseModel, ValidationError
 from yarl import URL
 
-from vllm.perturb import parcels
-from vllm.perturb.service.replies import Coverage
+from vllm.perturb.ranks import Coverage
 from vllm.perturb.state import Recipe
+from vllm.perturb.weights import wire
 from vllm.perturb.weights.pieces import Piece
 
 PATH = "/perturbation/tensors"
@@ -60,10 +60,10 @@ class RemoteWeights:
                 continue
             if sizes[name] > room:
                 batches.append([])
-                room = parcels.MAX_ELEMENTS
+                room = wire.MAX_ELEMENTS
             batches[-1].append(name)
             room -= sizes[name]
         for batch in batches:
             body = {"names": batch, "if_version": self.listing.weight_version}
             ranks = msgspec.msgpack.decode(self._call("POST", body), type=list[bytes])
-            yield from map(parcels.unpack, ranks)
+            yield from map(wire.decode, ranks)

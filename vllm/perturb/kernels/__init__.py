@@ -6,9 +6,9 @@ import torch
 
 from vllm.fork.kernels import choose
 from vllm.perturb.kernels import randopt
-from vllm.perturb.kernels.blocks import Noise, Plan
+from vllm.perturb.kernels.blocks import Layout, Noise
 
-Backend = Callable[[torch.Tensor, torch.Tensor, Plan, Noise], None]
+Backend = Callable[[torch.Tensor, torch.Tensor, Layout, Noise], None]
 
 
 class Kernel:
@@ -26,13 +26,13 @@ class Kernel:
         return cls(module.perturb, name)
 
     def __call__(
-        self, out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise
+        self, out: torch.Tensor, base: torch.Tensor, layout: Layout, noise: Noise
     ) -> None:
-        """Write `base` plus noise to the plan's blocks of `out`. They may be one."""
+        """Write `base` plus noise to the layout's blocks of `out`. They may be one."""
         for tensor in (out, base):
-            layout = tensor.shape, tensor.dtype, tensor.device
-            if layout != plan.layout or not tensor.is_contiguous():
-                raise ValueError(f"the plan is for a contiguous {plan.layout}")
+            spec = tensor.shape, tensor.dtype, tensor.device
+            if spec != layout.spec or not tensor.is_contiguous():
+                raise ValueError(f"the layout is for a contiguous {layout.spec}")
         if not noise.steps:
             raise ValueError("there is no noise to add")
-        self._backend(out, base, plan, noise)
+        self._backend(out, base, layout, noise)

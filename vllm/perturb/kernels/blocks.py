@@ -62,7 +62,7 @@ def name_key(name: str) -> int:
     return signed(int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little"))
 
 
-class Plan:
+class Layout:
     """The blocks of one contiguous weight, checked to lie inside it."""
 
     def __init__(
@@ -88,7 +88,7 @@ class Plan:
         self.blocks = blocks
         # Whether the model holds the weight's transpose, which RandOpt would draw for.
         self.is_transposed = is_transposed
-        self.layout = weight.shape, weight.dtype, weight.device
+        self.spec = weight.shape, weight.dtype, weight.device
         self.table = torch.tensor(blocks, dtype=torch.int64, device=weight.device)
         self.scales = scales.to(weight.device, torch.float32).contiguous()
         self.num_elements = sum(block.rows * block.cols for block in blocks)

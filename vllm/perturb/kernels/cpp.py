@@ -3,14 +3,16 @@
 import torch
 
 from vllm.fork.kernels import load_cpp
-from vllm.perturb.kernels.blocks import Noise, Plan
+from vllm.perturb.kernels.blocks import Layout, Noise
 
 load_cpp()
 
 
-def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> None:
+def perturb(
+    out: torch.Tensor, base: torch.Tensor, layout: Layout, noise: Noise
+) -> None:
     noise.num_changed += torch.ops.poc.perturb(
-        out, base, plan.table, plan.scales, noise.seeds, noise.sigmas
+        out, base, layout.table, layout.scales, noise.seeds, noise.sigmas
     )
 
 

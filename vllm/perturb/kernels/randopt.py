@@ -3,11 +3,13 @@
 import torch
 
 from vllm.perturb.kernels import twins
-from vllm.perturb.kernels.blocks import Noise, Plan
+from vllm.perturb.kernels.blocks import Layout, Noise
 
 
-def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> None:
-    shape = out.shape[::-1] if plan.is_transposed else out.shape
+def perturb(
+    out: torch.Tensor, base: torch.Tensor, layout: Layout, noise: Noise
+) -> None:
+    shape = out.shape[::-1] if layout.is_transposed else out.shape
     delta = None
     for seed, sigma in noise.steps:
         generator = torch.Generator(out.device).manual_seed(seed)
@@ -16,7 +18,7 @@ def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> 
         ).mul_(sigma)
         delta = term if delta is None else delta.add_(term)
     assert delta is not None
-    if plan.is_transposed:
+    if layout.is_transposed:
         delta = delta.t().contiguous()
-    for block in plan.blocks:
-        noise.num_changed += twins.add(out, base, plan, block, block.view(delta))
+    for block in layout.blocks:
+        noise.num_changed += twins.add(out, base, layout, block, block.view(delta))

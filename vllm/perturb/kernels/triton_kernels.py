@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm.perturb.kernels.blocks import Block, Noise, Plan
+from vllm.perturb.kernels.blocks import Block, Layout, Noise
 
 # A fused multiply-add would skip one of the twin's roundings.
 OPTIONS = {"num_warps": 8, "enable_fp_fusion": False}
@@ -162,14 +162,16 @@ def perturb_kernel(
         )
 
 
-def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> None:
+def perturb(
+    out: torch.Tensor, base: torch.Tensor, layout: Layout, noise: Noise
+) -> None:
     name, integers = FORMATS[out.dtype]
-    programs = triton.cdiv(plan.most_groups, GROUPS_PER_PROGRAM)
-    perturb_kernel[(len(plan.blocks) * programs,)](
+    programs = triton.cdiv(layout.most_groups, GROUPS_PER_PROGRAM)
+    perturb_kernel[(len(layout.blocks) * programs,)](
         out.view(integers),
         base.view(integers),
-        plan.table,
-        plan.scales,
+        layout.table,
+        layout.scales,
         noise.seeds,
         noise.sigmas,
         noise.num_changed,

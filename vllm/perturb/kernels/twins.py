@@ -10,7 +10,7 @@ import math
 import torch
 
 from vllm.fork.philox import philox
-from vllm.perturb.kernels.blocks import FP8_MAX, GROUP, Block, Noise, Plan
+from vllm.perturb.kernels.blocks import FP8_MAX, GROUP, Block, Layout, Noise
 
 _ROOT_HALF_BITS = 0x3F3504F3
 
@@ -48,20 +48,24 @@ def _grid(block: Block, device: torch.device) -> tuple[torch.Tensor, torch.Tenso
     return rows, torch.arange(block.cols, device=device)
 
 
-def in_stored_units(plan: Plan, block: Block, delta: torch.Tensor) -> torch.Tensor:
+def in_stored_units(layout: Layout, block: Block, delta: torch.Tensor) -> torch.Tensor:
     """A block's `delta`, divided by its scales if it is FP8."""
-    if plan.layout[1] != torch.float8_e4m3fn:
+    if layout.spec[1] != torch.float8_e4m3fn:
         return delta
-    scales = plan.scales[block.scale_index(*_grid(block, delta.device))]
+    scales = layout.scales[block.scale_index(*_grid(block, delta.device))]
     return torch.where(scales == 0, 0, delta / scales)
 
 
 def add(
-    out: torch.Tensor, base: torch.Tensor, plan: Plan, block: Block, delta: torch.Tensor
+    out: torch.Tensor,
+    base: torch.Tensor,
+    layout: Layout,
+    block: Block,
+    delta: torch.Tensor,
 ) -> torch.Tensor:
     """Add a block's `delta`, in real units, with one rounding. Counts the changes."""
     before = block.view(base).float()
-    total = before + in_stored_units(plan, block, delta)
+    total = before + in_stored_units(layout, block, delta)
     if out.dtype == torch.float8_e4m3fn:
         total.clamp_(-FP8_MAX, FP8_MAX)
     after = total.to(out.dtype)
@@ -70,11 +74,13 @@ def add(
     return num_changed
 
 
-def perturb(out: torch.Tensor, base: torch.Tensor, plan: Plan, noise: Noise) -> None:
-    for block in plan.blocks:
+def perturb(
+    out: torch.Tensor, base: torch.Tensor, layout: Layout, noise: Noise
+) -> None:
+    for block in layout.blocks:
         rows, cols = _grid(block, out.device)
         index = block.index + rows * block.index_stride + cols
         delta = torch.zeros_like(index, dtype=torch.float32)
         for (seed, _), sigma in zip(noise.steps, noise.sigmas, strict=True):
             delta += sigma * normal(seed, block.name, index)
-        noise.num_changed += add(out, base, plan, block, delta)
+        noise.num_changed += add(out, base, layout, block, delta)

@@ -15,12 +15,12 @@ from torch import nn
 
 from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels.segments import Segment, segment_table
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
 from vllm.perturb.kernels.signs import SignKernels
 from vllm.perturb.members.cpu_experts import UnfusedExperts
-from vllm.perturb.weights.pieces import Refusal
-from vllm.perturb.weights.tiles import Tile
+from vllm.perturb.weights.row_blocks import RowBlock
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import direct_register_custom_op
 
@@ -54,15 +54,15 @@ direct_register_custom_op(
 )
 
 
-def _segment(tile: Tile, within: int, num_inputs: int) -> Segment:
-    block, (first_row, first_col) = tile.block, tile.sign_indices()
+def _segment(row_block: RowBlock, within: int, num_inputs: int) -> Segment:
+    block, (first_row, first_col) = row_block.block, row_block.sign_indices()
     out_at, in_at = divmod(within, num_inputs)
     rows, cols = (block.rows, first_row), (block.cols, first_col)
     if block.col_stride == 1 and (block.rows == 1 or block.row_stride == num_inputs):
         return Segment(block.name, ROWS, in_at, *cols, out_at, *rows)
     if block.row_stride == 1 and block.col_stride == num_inputs:
         return Segment(block.name, COLUMNS, in_at, *rows, out_at, *cols)
-    raise ValueError(f"{tile.piece.name} is interleaved as it loads")
+    raise ValueError(f"{row_block.piece.name} is interleaved as it loads")
 
 
 @dataclass
@@ -77,19 +77,19 @@ class Site:
 
     @classmethod
     def of(cls, weight: Weight, flags: torch.Tensor, rank: int) -> "Site":
-        assert weight.plan is not None
+        assert weight.layout is not None
         name, (num_outputs, num_inputs) = min(weight.low_rank), weight.base.shape[-2:]
         size = num_outputs * num_inputs
         experts: list[list[Segment]] = [[] for _ in range(weight.base.numel() // size)]
         try:
-            for tile in weight.tiles():
-                if tile.takes_low_rank:
-                    expert, within = divmod(tile.block.offset, size)
-                    experts[expert].append(_segment(tile, within, num_inputs))
+            for row_block in weight.row_blocks():
+                if row_block.takes_low_rank:
+                    expert, within = divmod(row_block.block.offset, size)
+                    experts[expert].append(_segment(row_block, within, num_inputs))
             table = segment_table(experts, num_outputs, num_inputs)
         except ValueError as error:
             raise cannot_take(name, str(error)) from None
-        table = table.to(weight.plan.layout[2])
+        table = table.to(weight.layout.spec[2])
         return cls(name, table, (num_outputs, num_inputs), flags, rank)
 
     def add(

@@ -13,10 +13,10 @@ from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
+from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels.signs import token_row
 from vllm.perturb.members import hooks, names
 from vllm.perturb.weights.loader import PerturbLoader
-from vllm.perturb.weights.pieces import Refusal
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import async_tensor_h2d
 

@@ -15,8 +15,8 @@ from vllm.exceptions import GracefulHTTPError
 from vllm.fork import access
 from vllm.fork.access import Access, Use
 from vllm.logger import init_logger
+from vllm.perturb.ranks import Coverage, results
 from vllm.perturb.remote import Listing
-from vllm.perturb.service.replies import Coverage, results
 from vllm.perturb.state import (
     MAX_TERMS,
     Commit,
@@ -132,7 +132,7 @@ class Switcher:
         )
 
     async def read(self, names: Sequence[str], if_version: str) -> list[bytes]:
-        """Each rank's parcel of these tensors, as they are served."""
+        """Each rank's encoded pieces of these tensors, as they are served."""
         async with self._turn:
             self._check_access()
             if self._are_weights_mixed:

@@ -15,8 +15,7 @@ from torch import nn
 
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.kernels.blocks import Noise
-from vllm.perturb.weights.weight import Weight as Weight
-from vllm.perturb.weights.weight import as_bits
+from vllm.perturb.weights.weight import Weight, as_bits
 
 T = TypeVar("T")
 

@@ -16,12 +16,12 @@ from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.model_executor.model_loader.weight_tying import maybe_retie_word_embeddings
 from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.utils import weights_already_processed
+from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels import Kernel
-from vllm.perturb.weights.pieces import Refusal
 from vllm.perturb.weights.placement import Placement, Room
 from vllm.perturb.weights.rank import RankWeights
 from vllm.perturb.weights.recorder import Recorder
-from vllm.perturb.weights.snapshot import LoadedLayer, cannot_refresh, survey
+from vllm.perturb.weights.survey import LoadedLayer, cannot_refresh, survey
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.worker.extensible_kv_cache import kv_cache_lent_for_weight_update

@@ -8,11 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.perturb.kernels.blocks import Block, Plan, name_key
-
-
-class Refusal(Exception):
-    """The weights cannot be perturbed as asked. Nothing was touched."""
+from vllm.perturb.errors import Refusal
+from vllm.perturb.kernels.blocks import Block, Layout, name_key
 
 
 class Dim(NamedTuple):
@@ -72,7 +69,7 @@ def _blocks(piece: Piece, join_rows: bool) -> Iterator[Block]:
         )
 
 
-def row_blocks(piece: Piece) -> Iterator[Block]:
+def unjoined_blocks(piece: Piece) -> Iterator[Block]:
     """Blocks whose rows are rows of the checkpoint's tensor, and are never joined."""
     return _blocks(piece, False)
 
@@ -124,15 +121,15 @@ def _scaled(block: Block, piece: Piece, scale: torch.Tensor, offset: int) -> Blo
     )
 
 
-def make_plan(
+def make_layout(
     weight: torch.Tensor,
     pieces: Sequence[Piece],
     scales: Mapping[str, torch.Tensor],
     is_transposed: bool = False,
-) -> Plan:
+) -> Layout:
     if weight.dtype != torch.float8_e4m3fn:
         blocks = [block for piece in pieces for block in _blocks(piece, True)]
-        return Plan(weight, blocks, None, is_transposed)
+        return Layout(weight, blocks, None, is_transposed)
     blocks, flat, size = [], [], 0
     places: dict[str, tuple[torch.Tensor, int]] = {}
     for piece in pieces:
@@ -141,5 +138,7 @@ def make_plan(
             places[piece.name] = scale, size
             flat.append(scale.flatten())
             size += scale.numel()
-        blocks += [_scaled(b, piece, *places[piece.name]) for b in row_blocks(piece)]
-    return Plan(weight, blocks, torch.cat(flat), is_transposed)
+        blocks += [
+            _scaled(b, piece, *places[piece.name]) for b in unjoined_blocks(piece)
+        ]
+    return Layout(weight, blocks, torch.cat(flat), is_transposed)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm.config import VllmConfig
-from vllm.perturb.weights.pieces import Refusal
+from vllm.perturb.errors import Refusal
 from vllm.utils.cpu_resource_utils import get_available_memory
 from vllm.utils.mem_utils import device_memory_info
 from vllm.utils.platform_utils import is_pin_memory_available

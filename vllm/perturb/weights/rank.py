@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
-from vllm.perturb import parcels
+from vllm.perturb.errors import Refusal
 from vllm.perturb.fingerprint import sample_digest
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.state import Step
+from vllm.perturb.weights import wire
 from vllm.perturb.weights.layers import PackedLayer, PlainLayer
-from vllm.perturb.weights.pieces import Piece, Refusal
+from vllm.perturb.weights.pieces import Piece
 from vllm.perturb.weights.placement import Placement
 from vllm.perturb.weights.update import Update
 from vllm.perturb.weights.weight import Weight
@@ -43,7 +44,7 @@ class RankWeights:
 
     @property
     def weights(self) -> list[Weight]:
-        return [w for layer in self.layers for w in layer.weights if w.plan]
+        return [w for layer in self.layers for w in layer.weights if w.layout]
 
     def describe(self) -> dict[str, Any]:
         weights = self.weights
@@ -54,7 +55,7 @@ class RankWeights:
             "same_as": self.same_as,
             "computed": self.computed,
             "samples": self.samples,
-            "num_elements": sum(w.plan.num_elements for w in weights if w.plan),
+            "num_elements": sum(w.layout.num_elements for w in weights if w.layout),
         }
 
     def write(self, steps: Sequence[Step]) -> int:
@@ -179,6 +180,6 @@ class RankWeights:
             for piece in weight.pieces
             if piece.name in wanted
         }
-        if len(sizes) > 1 and sum(sizes.values()) > parcels.MAX_ELEMENTS:
-            raise Refusal(f"ask for one tensor, or {parcels.MAX_ELEMENTS} elements")
-        return parcels.pack(self.read(names))
+        if len(sizes) > 1 and sum(sizes.values()) > wire.MAX_ELEMENTS:
+            raise Refusal(f"ask for one tensor, or {wire.MAX_ELEMENTS} elements")
+        return wire.encode(self.read(names))

@@ -1,4 +1,4 @@
-"""What a list of terms adds to one tile, when some of its terms may be low-rank.
+"""What a list of terms adds to one block, when some of its terms may be low-rank.
 
 However many low-rank terms there are, they cost one matrix product. Their weights are
 first put on a grid that makes every partial sum exact in float32. So the product has
@@ -13,11 +13,11 @@ from math import frexp, fsum, sqrt
 import torch
 
 from vllm.perturb.kernels import Kernel
-from vllm.perturb.kernels.blocks import Block, Noise, Plan, signed
+from vllm.perturb.kernels.blocks import Block, Layout, Noise, signed
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
 from vllm.perturb.kernels.signs import SignKernels
 from vllm.perturb.state import Step
-from vllm.perturb.weights.tiles import Tile
+from vllm.perturb.weights.row_blocks import RowBlock
 
 # More components than this would leave each too few steps of the grid.
 _COMPONENTS_PER_PRODUCT = 4096
@@ -25,8 +25,8 @@ _GRID_BITS = 23
 _LEAST_EXPONENT = -100  # Keeps the grid clear of subnormals, which devices may flush.
 
 
-def tile_elements(device: torch.device) -> int:
-    """A CPU's tile stays in its cache. A GPU's is large enough to hide a launch."""
+def block_elements(device: torch.device) -> int:
+    """A CPU's block stays in its cache. A GPU's is large enough to hide a launch."""
     return 1 << 18 if device.type == "cpu" else 1 << 22
 
 
@@ -74,28 +74,28 @@ class Update(Noise):
     def has_low_rank(self) -> bool:
         return bool(self._products)
 
-    def moves(self, tile: Tile) -> bool:
-        return bool(self.steps) or (self.has_low_rank and tile.takes_low_rank)
+    def moves(self, row_block: RowBlock) -> bool:
+        return bool(self.steps) or (self.has_low_rank and row_block.takes_low_rank)
 
-    def of(self, tile: Tile, kernel: Kernel) -> torch.Tensor:
-        """The float32 sum of the terms, in real units, on a tile that it `moves`."""
-        parts = self._parts(tile, kernel)
+    def of(self, row_block: RowBlock, kernel: Kernel) -> torch.Tensor:
+        """The float32 sum of the terms, in real units, on a block that it `moves`."""
+        parts = self._parts(row_block, kernel)
         total = next(parts)
         for part in parts:
             total += part
         return total
 
-    def _parts(self, tile: Tile, kernel: Kernel) -> Iterator[torch.Tensor]:
-        rows, cols, _, _, _, name, index, index_stride, *_ = tile.block
+    def _parts(self, row_block: RowBlock, kernel: Kernel) -> Iterator[torch.Tensor]:
+        rows, cols, _, _, _, name, index, index_stride, *_ = row_block.block
         if self.steps:
             part = torch.zeros(rows, cols, dtype=torch.float32, device=self._device)
-            plan = Plan(
+            layout = Layout(
                 part, [Block(rows, cols, 0, cols, 1, name, index, index_stride)]
             )
-            kernel(part, part, plan, self._full_rank)
+            kernel(part, part, layout, self._full_rank)
             yield part
-        for keys, weights in self._products if tile.takes_low_rank else ():
-            first_row, first_col = tile.sign_indices()
+        for keys, weights in self._products if row_block.takes_low_rank else ():
+            first_row, first_col = row_block.sign_indices()
             down = self._kernels.signs(keys, name, ROWS, first_row, rows)
             across = self._kernels.signs(keys, name, COLUMNS, first_col, cols)
             with _true_float32():

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from vllm.perturb.kernels import Kernel, twins
-from vllm.perturb.kernels.blocks import Noise, Plan
+from vllm.perturb.kernels.blocks import Layout, Noise
 from vllm.perturb.weights import rounding
 from vllm.perturb.weights.pieces import Piece
-from vllm.perturb.weights.tiles import Tile, tiles_of
-from vllm.perturb.weights.update import Update, tile_elements
+from vllm.perturb.weights.row_blocks import RowBlock, row_blocks_of
+from vllm.perturb.weights.update import Update, block_elements
 
 
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,42 +25,44 @@ class Weight:
     base: torch.Tensor
     pieces: list[Piece]
     """Those that get noise."""
-    plan: Plan | None = None
+    layout: Layout | None = None
     low_rank: frozenset[str] = frozenset()
     """The names of those that get low-rank noise too."""
     exact: torch.Tensor | None = None
     """The float32 values that `base` was rounded from, once commits keep them."""
 
-    def tiles(self) -> Iterator[Tile]:
-        if self.plan is not None:
-            yield from tiles_of(self.plan, self.pieces, self.low_rank)
+    def row_blocks(self) -> Iterator[RowBlock]:
+        if self.layout is not None:
+            yield from row_blocks_of(self.layout, self.pieces, self.low_rank)
 
-    def _small_tiles(self, updates: Sequence[Update]) -> Iterator[Tile]:
-        for tile in self.tiles():
-            if any(update.moves(tile) for update in updates):
-                assert self.plan is not None
-                yield from tile.cut(tile_elements(self.plan.layout[2]))
+    def _small_blocks(self, updates: Sequence[Update]) -> Iterator[RowBlock]:
+        for row_block in self.row_blocks():
+            if any(update.moves(row_block) for update in updates):
+                assert self.layout is not None
+                yield from row_block.cut(block_elements(self.layout.spec[2]))
 
     def write(self, out: torch.Tensor, kernel: Kernel, noise: Noise) -> torch.Tensor:
         if self.low_rank and isinstance(noise, Update) and noise.has_low_rank:
-            assert self.plan is not None
+            assert self.layout is not None
             out.copy_(self.base, non_blocking=True)
-            for tile in self._small_tiles([noise]):
-                delta = noise.of(tile, kernel)
-                noise.num_changed += twins.add(out, out, self.plan, tile.block, delta)
+            for row_block in self._small_blocks([noise]):
+                delta = noise.of(row_block, kernel)
+                noise.num_changed += twins.add(
+                    out, out, self.layout, row_block.block, delta
+                )
             return out
-        if self.plan is None or not noise.steps:
+        if self.layout is None or not noise.steps:
             return out.copy_(self.base, non_blocking=True)
         source = self.base
-        if source.device != out.device or self.plan.num_elements < out.numel():
+        if source.device != out.device or self.layout.num_elements < out.numel():
             source = out.copy_(source, non_blocking=True)
-        kernel(out, source, self.plan, noise)
+        kernel(out, source, self.layout, noise)
         return out
 
     def store(self, values: torch.Tensor) -> None:
         """Make `values` the base. An element that stays keeps its float32 value."""
         if self.exact is not None:
-            size = tile_elements(values.device)
+            size = block_elements(values.device)
             parts = (t.view(-1).split(size) for t in (values, self.base, self.exact))
             for new, old, exact in zip(*parts, strict=True):
                 new = new.to(exact.device)
@@ -77,35 +79,39 @@ class Weight:
         error stays below one step of the dtype. Without it, each update is rounded by
         thresholds of its own, which `first_draw` and the numbers after it choose.
         """
-        if self.plan is None:
+        if self.layout is None:
             return 0
-        _, dtype, device = self.plan.layout
+        _, dtype, device = self.layout.spec
         largest = torch.finfo(dtype).max
         num_changed: torch.Tensor | int = 0
 
-        def rounded(total: torch.Tensor, tile: Tile, draw: int) -> torch.Tensor:
+        def rounded(
+            total: torch.Tensor, row_block: RowBlock, draw: int
+        ) -> torch.Tensor:
             if dtype == torch.float32:
                 return total
-            thresholds = rounding.thresholds(tile.block, tile.piece.name, draw, device)
+            thresholds = rounding.thresholds(
+                row_block.block, row_block.piece.name, draw, device
+            )
             return rounding.round_by(total, dtype, thresholds)
 
-        for tile in self._small_tiles(updates):
-            base = tile.block.view(self.base)
-            exact = None if self.exact is None else tile.block.view(self.exact)
+        for row_block in self._small_blocks(updates):
+            base = row_block.block.view(self.base)
+            exact = None if self.exact is None else row_block.block.view(self.exact)
             source = base if exact is None else exact
             total = source.to(device, copy=True).float()
             for draw, update in enumerate(updates, first_draw):
-                if update.moves(tile):
-                    delta = update.of(tile, kernel)
-                    total += twins.in_stored_units(self.plan, tile.block, delta)
+                if update.moves(row_block):
+                    delta = update.of(row_block, kernel)
+                    total += twins.in_stored_units(self.layout, row_block.block, delta)
                     total.clamp_(-largest, largest)
                     if exact is None:
-                        total = rounded(total, tile, draw).float()
+                        total = rounded(total, row_block, draw).float()
             if exact is None:
                 after = total.to(dtype)
             else:
                 exact.copy_(total)
-                after = rounded(total, tile, 0)
+                after = rounded(total, row_block, 0)
             num_changed += (as_bits(after) != as_bits(base.to(device))).sum()
             base.copy_(after)
         return num_changed

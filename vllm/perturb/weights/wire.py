@@ -14,7 +14,7 @@ MAX_ELEMENTS = 1 << 26
 _DTYPES = {str(dtype): dtype for dtype in DTYPES}
 
 
-def pack(pieces: Iterable[tuple[Piece, torch.Tensor]]) -> bytes:
+def encode(pieces: Iterable[tuple[Piece, torch.Tensor]]) -> bytes:
     return msgspec.msgpack.encode(
         [
             (piece, str(values.dtype), values.flatten().view(torch.uint8).numpy().data)
@@ -23,8 +23,8 @@ def pack(pieces: Iterable[tuple[Piece, torch.Tensor]]) -> bytes:
     )
 
 
-def unpack(parcel: bytes) -> list[tuple[Piece, torch.Tensor]]:
-    found = msgspec.msgpack.decode(parcel, type=list[tuple[Piece, str, bytearray]])
+def decode(encoded: bytes) -> list[tuple[Piece, torch.Tensor]]:
+    found = msgspec.msgpack.decode(encoded, type=list[tuple[Piece, str, bytearray]])
     return [
         (
             piece,

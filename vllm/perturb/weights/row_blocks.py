@@ -1,15 +1,16 @@
-"""Cut a weight into tiles: small matrices that know their place in the checkpoint."""
+"""Blocks whose rows are rows of a checkpoint's matrix, as low-rank noise needs them."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from vllm.perturb.kernels.blocks import Block, Plan, name_key
-from vllm.perturb.weights.pieces import Piece, Refusal, row_blocks
+from vllm.perturb.errors import Refusal
+from vllm.perturb.kernels.blocks import Block, Layout, name_key
+from vllm.perturb.weights.pieces import Piece, unjoined_blocks
 
 
-class Tile(NamedTuple):
+class RowBlock(NamedTuple):
     block: Block
     piece: Piece
     takes_low_rank: bool
@@ -30,7 +31,7 @@ class Tile(NamedTuple):
             )
         return row, matrix * width + col
 
-    def cut(self, max_elements: int) -> Iterator["Tile"]:
+    def cut(self, max_elements: int) -> Iterator["RowBlock"]:
         """Into runs of whole rows."""
         block = self.block
         step = max(1, max_elements // block.cols)
@@ -44,14 +45,16 @@ class Tile(NamedTuple):
             yield self._replace(block=rows)
 
 
-def tiles_of(
-    plan: Plan, pieces: Sequence[Piece], low_rank: frozenset[str]
-) -> Iterator[Tile]:
+def row_blocks_of(
+    layout: Layout, pieces: Sequence[Piece], low_rank: frozenset[str]
+) -> Iterator[RowBlock]:
     """One for each matrix of `pieces`. `low_rank` names those that take such noise."""
     by_key = {name_key(piece.name): piece for piece in pieces}
-    # An FP8 plan's blocks carry their scales. In other plans rows may be joined.
-    is_fp8 = plan.layout[1] == torch.float8_e4m3fn
-    blocks = plan.blocks if is_fp8 else (b for p in pieces for b in row_blocks(p))
+    # An FP8 layout's blocks carry their scales. In other layouts rows may be joined.
+    is_fp8 = layout.spec[1] == torch.float8_e4m3fn
+    blocks = (
+        layout.blocks if is_fp8 else (b for p in pieces for b in unjoined_blocks(p))
+    )
     for block in blocks:
         piece = by_key[block.name]
-        yield Tile(block, piece, piece.name in low_rank)
+        yield RowBlock(block, piece, piece.name in low_rank)

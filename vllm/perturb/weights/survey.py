@@ -11,19 +11,20 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 from vllm.model_executor.models.interfaces import supports_multimodal
+from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels.blocks import DTYPES
 from vllm.perturb.weights.layers import (
     PackedLayer,
     PlainLayer,
     StandIn,
-    Weight,
     same_bits,
     tensors_of,
 )
-from vllm.perturb.weights.pieces import Dim, Piece, Refusal, make_plan
+from vllm.perturb.weights.pieces import Dim, Piece, make_layout
 from vllm.perturb.weights.placement import Placement
 from vllm.perturb.weights.recorder import Recorder
 from vllm.perturb.weights.selection import is_scale, is_selected, may_be_low_rank
+from vllm.perturb.weights.weight import Weight
 
 # A new tensor this large beside a weight is taken for a copy of it, not for scales.
 _COPY_SHARE = 1 / 4
@@ -124,7 +125,7 @@ class LoadedLayer:
                 and not live.is_contiguous()
             )
             like = base.new_empty((), device=device).expand(base.shape)
-            weight.plan = make_plan(like, weight.pieces, scales, is_transposed)
+            weight.layout = make_layout(like, weight.pieces, scales, is_transposed)
             view = self._as_loaded(key)
             if view is not None and view.device == device:
                 plain.append((weight, view))
