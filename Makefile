@@ -18,7 +18,7 @@ PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install demo serve test test-full gpu-check gpu-kit gpu-kit-rehearsal \
-	gpu-rehearsal lint check-patches stock clean
+	gpu-rehearsal lint check-patches pins stock clean
 
 install:
 	@$(PYTHON) -m tools.install $(VENV)
@@ -57,6 +57,9 @@ lint: install
 
 check-patches: install
 	$(BIN)/python -m tools.patches check
+
+pins: install
+	$(BIN)/python -m tools.patches pin
 
 # Plain vLLM with only the patches that make the CPU flavour run.
 stock:

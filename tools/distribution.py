@@ -13,8 +13,8 @@ from pathlib import Path
 from tools import native, series, sm120, upstream
 from tools.common import PIN, ROOT, BuildError
 
-# We always need these, which upstream lists only as extras.
-_OUR_REQUIREMENTS = ["scipy", "matplotlib"]
+# We always need these, which upstream lists only as extras, or not at all.
+_OUR_REQUIREMENTS = ["scipy", "matplotlib", "orjson"]
 _BUILD_TOOLS = ("cmake>=3.26", "ninja")
 # The `cpu-*` patches call into these files, so the stock baseline has them too.
 _BASELINE_OVERLAY = "platforms/cpu_*.py"

@@ -82,7 +82,8 @@ def _link(flavour: Flavour) -> None:
 def _build_inputs() -> list[Path]:
     names = ["setup.py", "pyproject.toml", "upstream.toml", "CMakeLists.txt"]
     globs = [*names, "requirements-dev.txt", "tools/*.py", "patches/*", "csrc/**/*.*"]
-    return [path for pattern in globs for path in ROOT.glob(pattern)]
+    paths = (path for pattern in globs for path in ROOT.glob(pattern))
+    return [path for path in paths if path.stem not in ("patches", "pins", "pinned")]
 
 
 def main(environment: Path) -> None:

@@ -5,11 +5,12 @@ import re
 import tempfile
 from pathlib import Path
 
-from tools import series, upstream
+from tools import pins, series, upstream
 from tools.common import ROOT, BuildError
 from tools.series import PATCHES, git
 
 SCRATCH = ROOT / "build" / "upstream"
+LINE_LIMIT = 400
 _NAME_LINE = re.compile(r"^Patch: ([\w.-]+\.patch)\n", re.MULTILINE)
 
 
@@ -76,8 +77,14 @@ def check() -> None:
         raise BuildError(
             f"not in exported form (edit, then export): {', '.join(stale)}"
         )
-    added = sum(len(re.findall(rb"(?m)^\+(?!\+\+ )", text)) for text in files.values())
-    print(f"{len(files) - 1} patches survive the round trip; they add {added} lines")
+    added, pinned = len(pins.added_lines()), pins.read()
+    print(
+        f"{len(files) - 1} patches survive the round trip; they add {added} lines. "
+        f"{len(pinned['names'])} names of upstream are pinned, "
+        f"and the signatures of {len(pinned['overrides'])} more that we override"
+    )
+    if added >= LINE_LIMIT:
+        raise BuildError(f"the series must add fewer than {LINE_LIMIT} lines")
 
 
 def main() -> None:
@@ -90,9 +97,12 @@ def main() -> None:
         command = commands.add_parser(name, help=text)
         command.add_argument("tree", nargs="?", type=Path, default=SCRATCH)
     commands.add_parser("check", help="fail unless edit and export change no byte")
+    commands.add_parser("pin", help="bring patches/pinned.toml up to date")
     args = parser.parse_args()
     if args.command == "check":
         check()
+    elif args.command == "pin":
+        pins.rewrite()
     elif args.command == "edit":
         edit(args.tree)
         print(f"The series is in {args.tree}, on top of the tag `upstream`.")

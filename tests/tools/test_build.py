@@ -72,7 +72,12 @@ def test_a_supplied_wheel_of_the_pinned_version_is_the_base(tmp_path, monkeypatc
     monkeypatch.setenv("POC_BASE_WHEEL", str(tmp_path / "base.whl"))
     monkeypatch.setenv("VLLM_TARGET_DEVICE", "cuda")
     supply(f"{PIN.version}+cu129")
-    assert Flavour.from_env().requirements() == ["its-own", "scipy", "matplotlib"]
+    assert Flavour.from_env().requirements() == [
+        "its-own",
+        "scipy",
+        "matplotlib",
+        "orjson",
+    ]
     supply("0.1.0")
     with pytest.raises(BuildError, match=r"is vllm 0\.1\.0, but the patches are for"):
         Flavour.from_env()

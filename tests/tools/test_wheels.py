@@ -56,7 +56,10 @@ def test_the_cuda_wheel_keeps_upstreams_binaries_and_requirements(tmp_path):
     assert ours["Version"] == f"{PIN.version}+poc.{PIN.revision}"
     assert set(ours.get_all("Provides-Extra")) == set(theirs.get_all("Provides-Extra"))
     assert set(map(Requirement, ours.get_all("Requires-Dist"))) == set(
-        map(Requirement, [*theirs.get_all("Requires-Dist"), "scipy", "matplotlib"])
+        map(
+            Requirement,
+            [*theirs.get_all("Requires-Dist"), "scipy", "matplotlib", "orjson"],
+        )
     )
 
     def files(path):
