@@ -25,7 +25,8 @@ from benchmarks.answers import Json
 from benchmarks.detection import checkpoint
 from tests.support.data import ROOT
 from tests.support.server import Server
-from vllm.fork.audits import OTHER_MODELS
+from vllm.gonka import audits
+from vllm.gonka.models import OTHER_MODELS
 
 LENGTHS = [10, 20, 30, 50, 75, 100, 150, 200, 300]
 TABLE_LENGTHS = [30, 100, 300]
@@ -33,6 +34,7 @@ TABLE_LENGTHS = [30, 100, 300]
 DEVIATIONS = 4
 CALIBRATION, HONEST = "calibration", "honest"
 _NUM_CALIBRATION_SUBJECTS = 8
+_LIMITS = OTHER_MODELS.miss_rate, OTHER_MODELS.gap_limit
 
 
 @dataclass(frozen=True)
@@ -159,8 +161,8 @@ class Judge:
         self.least_similarity = similarities.mean(0) - spread
         self.tests: dict[str, Callable[[Json], np.ndarray]] = {
             "Audit, by the network's rule": lambda found: (
-                ~np.vectorize(OTHER_MODELS.passes)(
-                    LENGTHS, found["misses"], found["max_gap"]
+                ~np.vectorize(audits.passes)(
+                    LENGTHS, found["misses"], found["max_gap"], *_LIMITS
                 )
             ),
             "Audit, by the mean margin": lambda found: (
@@ -190,7 +192,7 @@ class Judge:
                 for key, n in digits.items()
             )
             print(f"| {CASES[name].title} | {cells} |")
-        allowed = OTHER_MODELS.allowance(LENGTHS[-1])
+        allowed = audits.allowance(LENGTHS[-1], OTHER_MODELS.miss_rate)
         print(
             f"| *the threshold* | {allowed} | {OTHER_MODELS.gap_limit} "
             f"| {self.most_margin[-1]:.4f} | {self.least_similarity[-1]:.3f} |"

@@ -10,7 +10,7 @@ import torch
 from tests.replay import network
 from tests.support.server import INSPECTED, ONE_PROCESS, Server
 from vllm.config.features import Features
-from vllm.gonka.models import model_of
+from vllm.gonka.models import chat_rules
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
 from vllm.replay import kernels
@@ -19,9 +19,7 @@ from vllm.replay.service import selfcheck
 
 CPU = torch.device("cpu")
 KERNELS = kernels.for_device(CPU)
-MINIMAX, GLM = map(
-    model_of, ["MiniMaxM2ForCausalLM", "Glm5NextForConditionalGeneration"]
-)
+MINIMAX, GLM = map(chat_rules, ["minimax", "glm"])
 
 
 def with_fault(name, change):

@@ -13,7 +13,21 @@ LOWEST_PREFILL_THRESHOLD = 0.2
 """The strictest that the network has used, for a model that it has retired."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
+class ChatRules:
+    """The figures by which a model's answers are judged."""
+
+    similarity: float
+    """What the replay of an answer must exceed."""
+    judges_positions: bool
+    """Whether a replay must also keep the ceiling and the support rule."""
+    miss_rate: float
+    """In an audit, the share of an honest answer's tokens that may miss."""
+    gap_limit: float
+    """In an audit, the widest gap of an honest token."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Model:
     name: str
     architecture: str
@@ -21,10 +35,7 @@ class Model:
     """The distance beyond which a vector mismatches."""
     decode_threshold: float
     """The margin beyond which a trajectory mismatches."""
-    similarity: float
-    """What the replay of an answer must exceed."""
-    judges_positions: bool
-    """Whether a replay must also keep the ceiling and the support rule."""
+    chat: ChatRules
 
     def threshold(self, decode: bool) -> float:
         return self.decode_threshold if decode else self.prefill_threshold
@@ -32,15 +43,37 @@ class Model:
 
 MODELS = {
     "minimax": Model(
-        "MiniMax-M2.7", "MiniMaxM2ForCausalLM", 0.75, 0.0395, 0.922, False
+        name="MiniMax-M2.7",
+        architecture="MiniMaxM2ForCausalLM",
+        prefill_threshold=0.75,
+        decode_threshold=0.0395,
+        chat=ChatRules(
+            similarity=0.922, judges_positions=False, miss_rate=0.06, gap_limit=5
+        ),
     ),
     "deepseek": Model(
-        "DeepSeek-V4-Flash", "DeepseekV4ForCausalLM", 0.41, 0.027, 0.90, True
+        name="DeepSeek-V4-Flash",
+        architecture="DeepseekV4ForCausalLM",
+        prefill_threshold=0.41,
+        decode_threshold=0.027,
+        chat=ChatRules(
+            similarity=0.90, judges_positions=True, miss_rate=0.05, gap_limit=5
+        ),
     ),
     "glm": Model(
-        "GLM-5.3-Flash", "Glm5NextForConditionalGeneration", 0.44, 0.017, 0.951, True
+        name="GLM-5.3-Flash",
+        architecture="Glm5NextForConditionalGeneration",
+        prefill_threshold=0.44,
+        decode_threshold=0.017,
+        chat=ChatRules(
+            similarity=0.951, judges_positions=True, miss_rate=0.04, gap_limit=5.5
+        ),
     ),
 }
+OTHER_MODELS = ChatRules(
+    similarity=0.90, judges_positions=False, miss_rate=0.06, gap_limit=5.5
+)
+"""The most lenient of each figure, for a model that the network does not run."""
 
 
 def key_of(architecture: str) -> str | None:
@@ -50,3 +83,7 @@ def key_of(architecture: str) -> str | None:
 
 def model_of(architecture: str) -> Model | None:
     return MODELS.get(key_of(architecture) or "")
+
+
+def chat_rules(key: str | None) -> ChatRules:
+    return MODELS[key].chat if key else OTHER_MODELS

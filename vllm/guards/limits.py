@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.fork.seeds import valid_seeds
 from vllm.guards import dead_ends
 from vllm.guards.refusal import Refusal
-from vllm.guards.seeds import valid_seeds
 from vllm.sampling_params import SamplingParams, _exceeds_json_nesting
 
 # These are the widths of the samplers' tables, in both model runners.

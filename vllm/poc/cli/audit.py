@@ -6,7 +6,8 @@ from collections import Counter
 from http import HTTPStatus
 from typing import Any
 
-from vllm.fork import audits
+from vllm.gonka import audits
+from vllm.gonka.models import chat_rules
 from vllm.poc.cli import chats, verdicts
 from vllm.poc.cli.chats import Answer, Skipped
 from vllm.poc.cli.client import WORK_SECONDS, Client, Refused, Reply, connect
@@ -34,7 +35,8 @@ _FAILURES = StatTest(p_mismatch=audits.HONEST_FAILURE_RATE, fraud_threshold=0.01
 def _thresholds(args: Namespace) -> dict[str, float]:
     """The server fills in the others, by its model."""
     given = {"miss_rate": args.miss_rate, "gap_limit": args.gap_limit}
-    rule = vars(audits.RULES[args.network]) if args.network else {}
+    rules = chat_rules(args.network)
+    rule = {name: getattr(rules, name) for name in given if args.network}
     return rule | {name: value for name, value in given.items() if value is not None}
 
 

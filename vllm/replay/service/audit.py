@@ -7,8 +7,8 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from vllm.exceptions import VLLMValidationError
-from vllm.fork.audits import OTHER_MODELS, RULES, Rule
-from vllm.gonka.models import key_of
+from vllm.gonka import audits
+from vllm.gonka.models import chat_rules, key_of
 from vllm.sampling_params import SamplingParams
 
 # JSON has no infinity. The network writes a masked logprob as minus this.
@@ -42,9 +42,10 @@ class Audit:
     ) -> "Audit":
         if field is not True and not isinstance(field, dict):
             raise refusal("audit must be true, false or an object of thresholds")
-        rule = RULES.get(key_of(architecture) or "", OTHER_MODELS)
+        rules = chat_rules(key_of(architecture))
+        usual = {"miss_rate": rules.miss_rate, "gap_limit": rules.gap_limit}
         try:
-            settings = _Settings(**vars(rule) | ({} if field is True else field))
+            settings = _Settings(**usual | ({} if field is True else field))
         except ValidationError as error:
             first = error.errors()[0]
             name = ".".join(map(str, first["loc"]))
@@ -67,14 +68,15 @@ class Audit:
         gaps = np.minimum(gaps[: self.num_claimed].astype(float), _ENDLESS_GAP)
         margins = np.minimum(gaps * (self.temperature or 1), self.settings.margin_clip)
         num_misses, max_gap = int(np.count_nonzero(gaps)), float(gaps.max(initial=0))
-        rule = Rule(self.settings.miss_rate, self.settings.gap_limit)
+        limits = self.settings.miss_rate, self.settings.gap_limit
         num_past_stop = self.num_claimed - len(gaps)
         return {
-            "passed": not num_past_stop and rule.passes(len(gaps), num_misses, max_gap),
+            "passed": not num_past_stop
+            and audits.passes(len(gaps), num_misses, max_gap, *limits),
             "n_tokens": len(gaps),
             "n_past_stop": num_past_stop,
             "n_misses": num_misses,
-            "n_misses_allowed": rule.allowance(len(gaps)),
+            "n_misses_allowed": audits.allowance(len(gaps), self.settings.miss_rate),
             "max_gap": max_gap,
             "mean_margin": float(margins.sum() / max(len(margins), 1)),
             **self.settings.model_dump(),

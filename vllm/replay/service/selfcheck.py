@@ -17,7 +17,7 @@ from typing import Any, get_args
 import numpy as np
 
 from vllm.gonka import scoring
-from vllm.gonka.models import MODELS, Model, model_of
+from vllm.gonka.models import ChatRules, chat_rules, key_of
 from vllm.inputs import tokens_input
 from vllm.logger import init_logger
 from vllm.logprobs import Logprob
@@ -53,7 +53,7 @@ def _top(position: dict[int, Logprob]) -> dict[int, float]:
     return {token: max(entry.logprob, scoring.MASKED) for token, entry in ranked}
 
 
-def room_taken(pairs: list[Pair], model: Model | None) -> float:
+def room_taken(pairs: list[Pair], rules: ChatRules) -> float:
     """The largest share that these replays take of what any one rule allows.
 
     The rules forgive a short answer more, so the positions count as one long answer's.
@@ -67,12 +67,8 @@ def room_taken(pairs: list[Pair], model: Model | None) -> float:
             found.append(scoring.distance(_top(theirs), _top(ours)))
             is_masked.append(ours[token].logprob == -math.inf)
     distances = np.array(found)
-    # A model that the network does not run gets the most that it allows any.
-    similarity = (
-        model.similarity if model else min(m.similarity for m in MODELS.values())
-    )
-    shares = [distances.mean() / (1 - similarity)]
-    if model and model.judges_positions:
+    shares = [distances.mean() / (1 - rules.similarity)]
+    if rules.judges_positions:
         shares.append(np.mean(distances > scoring.CEILING) / scoring.CEILING_SHARE)
         shares.append(np.mean(is_masked) / scoring.SUPPORT_SHARE)
     return float(np.max(shares))
@@ -125,8 +121,8 @@ async def _measure(engine: Any) -> float:
 
     async def in_mode(mode: str) -> float:
         pairs = [_pair(engine, mode, seed, length) for seed in range(count)]
-        model = model_of(config.model_config.architecture)
-        return room_taken(await asyncio.gather(*pairs), model)
+        rules = chat_rules(key_of(config.model_config.architecture))
+        return room_taken(await asyncio.gather(*pairs), rules)
 
     with _out_of_the_metrics(engine):
         taken = map(in_mode, get_args(claim.Mode))

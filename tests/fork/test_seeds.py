@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from vllm.guards.seeds import child_seed, valid_seeds
+from vllm.fork.seeds import child_seed, valid_seeds
 
 
 @pytest.mark.parametrize("strict", [False, True])

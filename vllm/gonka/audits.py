@@ -5,7 +5,6 @@ short. Honest executors miss a few, narrowly, because devices round differently.
 """
 
 import math
-from dataclasses import dataclass
 
 # The allowance stands so many standard deviations above an honest executor's misses,
 # which therefore exceed it at about this rate.
@@ -19,18 +18,7 @@ def allowance(count: int, rate: float) -> int:
     return math.floor(count * rate + spread + 0.5)
 
 
-@dataclass(frozen=True)
-class Rule:
-    miss_rate: float
-    gap_limit: float
-
-    def allowance(self, num_tokens: int) -> int:
-        return allowance(num_tokens, self.miss_rate)
-
-    def passes(self, num_tokens: int, num_misses: int, max_gap: float) -> bool:
-        return num_misses <= self.allowance(num_tokens) and max_gap <= self.gap_limit
-
-
-RULES = {"minimax": Rule(0.06, 5), "deepseek": Rule(0.05, 5), "glm": Rule(0.04, 5.5)}
-OTHER_MODELS = Rule(0.06, 5.5)
-"""The more lenient of each figure, for a model that the network does not run."""
+def passes(
+    num_tokens: int, num_misses: int, max_gap: float, miss_rate: float, gap_limit: float
+) -> bool:
+    return num_misses <= allowance(num_tokens, miss_rate) and max_gap <= gap_limit
