@@ -11,6 +11,7 @@ import psutil
 import pytest
 import requests
 
+from tests.release.gateway import assert_serves_what_the_gateway_passes
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.receiver import wait_until
@@ -81,7 +82,9 @@ def test_a_replay_during_a_switch_gets_503(served):
         )
         reply = served.post(CHAT, replay_of(served))
         served.ok("/abort_requests", {})
-        chat.result(), switch.result()
+        # Outside the profile, the operator's abort is a finish reason.
+        assert len(chat.result()) < 1000
+        switch.result()
     assert reply.status_code == 503
 
 
@@ -159,42 +162,122 @@ def test_the_profile_guesses_a_replays_mode_and_names_it(managed, top, mode):
     assert (first["logprob"] == -9999) == (mode == "processed")
 
 
-def test_every_route_says_that_a_round_cut_it_short(managed):
-    chat = {"model": "name", "messages": MESSAGES, "max_tokens": 900, "temperature": 0}
+def test_the_profile_serves_what_the_gateway_passes(managed):
+    assert_serves_what_the_gateway_passes(managed)
+
+
+def test_under_the_profile_a_dead_end_is_no_verdict_on_the_request(managed):
+    body = {"messages": MESSAGES, "allowed_token_ids": [64]}
+    for word in ("a", "aa"):  # The API server finds one, and the engine core the other.
+        reply = managed.post(CHAT, body | {"bad_words": [word]})
+        assert (reply.status_code, "No token satisfies" in reply.text) == (503, True)
+
+
+LONG = {"model": "name", "max_tokens": 900, "ignore_eos": True}
+LONG_CHAT = LONG | {"messages": MESSAGES}
+STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+PREEMPTED = {"type": "poc_preempted", "param": None, "code": 503}
+
+
+@contextmanager
+def waiting(server, calls):
+    """The block runs once the engine holds every call, and their replies follow it."""
+    replies = {}
+    with ThreadPoolExecutor(len(calls)) as pool:
+        wait_for_requests(server, 0)
+        futures = {name: pool.submit(server.post, *c) for name, c in calls.items()}
+        count = sum(
+            body.get("n", 1) * len(body.get("prompt", [""]))
+            for _, body in calls.values()
+        )
+        wait_for_requests(server, count)
+        yield replies
+        replies |= {name: future.result() for name, future in futures.items()}
+
+
+def assert_preempted(reply):
+    if reply.headers["Content-Type"].startswith("text/event-stream"):
+        *events, last, done = reply.text.split("data: ")[1:]
+        assert done.strip() == "[DONE]"
+        for event in map(json.loads, events):
+            assert not event.get("usage")
+            assert not any(choice["finish_reason"] for choice in event["choices"])
+    else:
+        assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
+        last = reply.text
+    [error] = json.loads(last).values()
+    assert "round aborted" in error.pop("message")
+    assert error == PREEMPTED
+
+
+def test_a_round_ends_the_gateways_calls_as_errors(managed):
+    bodies = {CHAT: LONG_CHAT, "/v1/completions": LONG | {"prompt": ["Hi", "Hello"]}}
+    calls = {
+        (path, n, bool(stream)): (path, body | stream | {"n": n})
+        for path, body in bodies.items()
+        for n in (1, 3)
+        for stream in ({}, STREAMED)
+    }
+    # With nothing forced, this is how a validator checks an empty answer.
+    calls["check"] = CHAT, LONG_CHAT | STREAMED | {"logprobs": True, "seed": 1}
+    calls["replay"] = CHAT, replay_of(managed, 900, replay_mode="stepwise") | STREAMED
+    with waiting(managed, calls) as replies, managed.mining():
+        pass
+    for reply in replies.values():
+        assert_preempted(reply)
+
+
+def test_every_other_route_says_that_a_round_cut_it_short(managed):
     response = {"model": "name", "input": "Hello", "max_output_tokens": 900}
     response |= {"temperature": 0, "ignore_eos": True}
+    message = LONG_CHAT | {"temperature": 0}
     scoring = {"query": "Hello", "items": ["there"], "label_token_ids": [70, 71]}
-    calls = {
+    whole = {
         "response": ("/v1/responses", response),
-        "response stream": ("/v1/responses", response | {"stream": True}),
-        "message": ("/v1/messages", chat),
-        "message stream": ("/v1/messages", chat | {"stream": True}),
-        # The four above fill the engine, so those below are still waiting.
-        "chat": (CHAT, chat),
-        "invocation": ("/invocations", chat),
-        "batch": (f"{CHAT}/batch", chat | {"messages": [MESSAGES]}),
+        "message": ("/v1/messages", message),
+        "invocation": ("/invocations", LONG_CHAT),
+        "batch": (f"{CHAT}/batch", LONG | {"messages": [MESSAGES]}),
         "scoring": ("/generative_scoring", {"model": "name"} | scoring),
     }
-    with ThreadPoolExecutor(len(calls)) as pool:
+    streams = {
+        "response stream": ("/v1/responses", response | {"stream": True}),
+        "message stream": ("/v1/messages", message | {"stream": True}),
+    }
+    with ThreadPoolExecutor(len(whole | streams)) as pool:
         futures = {}
-        for name, call in calls.items():
+        wait_for_requests(managed, 0)
+        # The first four fill the engine, so the others are still waiting.
+        for name, call in (streams | whole).items():
             futures[name] = pool.submit(managed.post, *call)
             wait_for_requests(managed, len(futures))
         background = managed.ok("/v1/responses", response | {"background": True})
-        wait_for_requests(managed, len(calls) + 1)
+        wait_for_requests(managed, len(futures) + 1)
         with managed.mining():
             replies = {name: future.result() for name, future in futures.items()}
 
-    stored = managed.get(f"/v1/responses/{background['id']}").json()
-    assert stored["status"] == replies["response"].json()["status"] == "incomplete"
-    assert "event: response.incomplete" in replies["response stream"].text
-    assert "event: response.completed" not in replies["response stream"].text
-    assert "event: error" in replies["message stream"].text
-    for name in ("message", "scoring"):
-        assert replies[name].status_code == 503
-        assert "PoC generation is active" in replies[name].text
-    for name in ("chat", "invocation", "batch"):
-        assert replies[name].json()["choices"][0]["finish_reason"] == "abort"
+    assert managed.get(f"/v1/responses/{background['id']}").json()["status"] == "failed"
+    for name in whole:
+        assert_preempted(replies[name])
+    for name in streams:
+        assert "event: error" in replies[name].text
+        assert "event: response.completed" not in replies[name].text
+
+
+def test_under_the_profile_the_operators_abort_is_an_error_too(managed):
+    calls = {"whole": (CHAT, LONG_CHAT), "stream": (CHAT, LONG_CHAT | STREAMED)}
+    with waiting(managed, calls) as replies:
+        managed.ok("/abort_requests", {})
+    assert list(map(status_of, replies.values())) == [503, 503]
+
+
+def test_outside_it_an_aborted_response_is_incomplete(served):
+    body = {"model": served.model, "input": "Hi", "max_output_tokens": 900}
+    body |= {"ignore_eos": True}
+    calls = {s: ("/v1/responses", body | {"stream": s}) for s in (False, True)}
+    with waiting(served, calls) as replies:
+        served.ok("/abort_requests", {})
+    assert replies[False].json()["status"] == "incomplete"
+    assert "event: response.incomplete" in replies[True].text
 
 
 def test_it_exits_during_a_long_switch_and_with_a_stalled_client(managed):

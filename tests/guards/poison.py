@@ -38,9 +38,6 @@ def nested(depth):
 
 REFUSED = {
     "seed_2p63": generate(f"seed must be from {-(2**63)} to {2**63 - 1}", seed=2**63),
-    "stop_ids_128_min_tokens": completion(
-        "stop_token_ids .* at most 128", stop_token_ids=STOP_IDS, min_tokens=1
-    ),
     "min_max_tokens_2p31": generate(
         "max_tokens must be at most 214748", max_tokens=2**31, min_tokens=2**31
     ),
@@ -138,6 +135,7 @@ RUNNING = {
     "seed_int64_max_n2": completion(seed=2**63 - 1, n=2),
     "seed_neg2_n3": completion(seed=-2, n=3),
     "temperature_1e-40_n2": completion(temperature=1e-40, n=2),
+    "stop_ids_128_min_tokens": completion(stop_token_ids=STOP_IDS, min_tokens=1),
     "top_k_2p63": completion(top_k=2**63 - 1),
     "prompt_overrun": generate(token_ids=[5] * 1022, max_tokens=50, min_tokens=50),
     "one_token_left": completion(allowed_token_ids=[A, B], bad_words=["a"]),

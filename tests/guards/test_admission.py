@@ -6,11 +6,14 @@ import msgspec
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.guards.poison import STOP_IDS, A
+from vllm._custom_ops import apply_repetition_penalties_torch
 from vllm.config.features import Features
 from vllm.engine.arg_utils import EngineArgs
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.guards import admission, limits, wire
 from vllm.inputs import embeds_input, tokens_input
 from vllm.poc.service.manager import Challenge
@@ -62,7 +65,6 @@ def admit(processor, params, prompt=None, **options):
         ("allowed_token_ids", list(range(1024)), list(range(1025)), {}),
         ("allowed_token_ids", [3, 4], [2, 3], {"min_tokens": 1}),
         ("stop_token_ids", STOP_IDS[1:], STOP_IDS, {}),
-        ("stop_token_ids", STOP_IDS[2:], STOP_IDS[1:], {"min_tokens": 1}),
         ("extra_args", {"a": 1}, {"a": object()}, {}),
     ],
 )
@@ -73,6 +75,30 @@ def test_each_limit_is_where_it_is_said_to_be(
     with pytest.raises(VLLMValidationError, match=field) as caught:
         admit(processor, SamplingParams(**{field: first_bad}, **others))
     assert caught.value.parameter == field
+
+
+def test_under_the_profile_min_tokens_masks_1024_stop_ids(processor, monkeypatch):
+    monkeypatch.setenv("VLLM_POC_PROFILE", "gonka")
+    ids = list(range(100, 1123))  # The model has two end-of-sequence ids besides.
+    admit(processor, SamplingParams(stop_token_ids=ids[1:], min_tokens=1))
+    with pytest.raises(GracefulHTTPError, match="1024 when min_tokens is set"):
+        admit(processor, SamplingParams(stop_token_ids=ids, min_tokens=1))
+
+
+@given(st.integers(0, 99), st.floats(30, 35), st.sampled_from([1, -1]))
+def test_a_safe_penalty_gives_the_logprobs_of_the_one_it_replaces(seed, power, sign):
+    """Up to where float32 holds the result, and so where upstream has an answer."""
+    rng = torch.Generator().manual_seed(seed)
+    logits = 5 * torch.randn(8, 12, generator=rng)
+    seen = torch.rand(8, 12, generator=rng) < torch.linspace(0, 1, 8)[:, None]
+
+    def logprobs(penalty):
+        changed = logits.clone()
+        apply_repetition_penalties_torch(changed, seen, seen, torch.full((8,), penalty))
+        return (changed / 0.7).log_softmax(-1).clamp(min=-9999)
+
+    penalty = 10 ** (sign * power)
+    assert torch.equal(logprobs(limits.safe_penalty(penalty)), logprobs(penalty))
 
 
 def test_the_limits_are_those_of_both_runners():

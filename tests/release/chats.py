@@ -175,9 +175,6 @@ def _chat(rng):
         for field, values in fields.items():
             if rng.random() < chance:
                 body[field] = rng.choice(values)
-    if body.get("stop_token_ids"):
-        # 0.30 admits the two together, and then its GPU worker raises.
-        body.pop("min_tokens", None)
     return body
 
 

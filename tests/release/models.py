@@ -14,6 +14,7 @@ from tools import upstream
 from tools.common import PIN
 
 CONTEXT = 4096
+EOS = 256  # The first token after the bytes.
 _GLM_TEMPLATE = "rust/src/chat/src/renderer/glm5_next/fixtures/glm_5_3_flash.jinja"
 # MiniMax's own is not at hand. This one shows all that any template could read, and
 # loops over a message's parts, so that vLLM hands it parts rather than one text.
@@ -56,7 +57,7 @@ MODELS = {
 }
 
 
-def save(name, path):
+def save(name, path, vocab_size=288):
     """All but the weights. Returns the server's flags."""
     flags, special, markers, template = MODELS[name]
     tokenizer = tiny_models.tokenizer()
@@ -67,7 +68,7 @@ def save(name, path):
     tokenizer.save_pretrained(path)
     config = tiny_models.CONFIGS["qwen3"]()
     config.architectures = ["Qwen3ForCausalLM"]
-    config.vocab_size, config.eos_token_id = 288, tokenizer.eos_token_id
+    config.vocab_size, config.eos_token_id = vocab_size, tokenizer.eos_token_id
     config.max_position_embeddings = CONTEXT
     config.save_pretrained(path)
     # 0.35 would make these the defaults of a request.

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tests.release import models
+from tests.release import limits, models
 from tests.release.chats import chats, misfits
 from tools import upstream
 from tools.common import cache_dir, sha256
@@ -49,6 +49,10 @@ def outcomes(tmp_path_factory):
     }
     fields = [*ChatCompletionRequest.model_fields, "return_assistant_tokens_mask"]
     jobs["deepseek"]["bodies"] += misfits(fields)
+    jobs["limits"] = {
+        "flags": models.save("minimax", folder / "limits", limits.VOCABULARY),
+        "bodies": limits.requests(0, 600),
+    }
     path = str(unpack_release(folder))
     theirs = models.run_front_end(
         jobs, folder, PYTHONPATH=path, VLLM_TARGET_DEVICE="cpu"
@@ -74,3 +78,29 @@ def test_prompts_masks_settings_and_refusals_are_the_same(outcomes, model):
     assert kinds.pop((500, False), 0) < kinds.total() / 25
     for kind in (200, False), (200, True), (400, False):
         assert kinds[kind] > NUM_CHATS / 5
+
+
+def overflows_a_table(body):
+    """The release admits these, and then its default model runner raises."""
+    stops = body.get("stop_token_ids", []) if body.get("min_tokens") else []
+    lists = body.get("logit_bias", {}), body.get("allowed_token_ids", [])
+    return max(*map(len, lists), len({*stops, models.EOS} if stops else ())) > 1024
+
+
+def test_the_guards_refuse_nothing_that_the_release_serves(outcomes):
+    kinds = Counter()
+    for body, theirs, ours in outcomes["limits"]:
+        status = theirs["status"]
+        if status == 200 and body.get("top_k") == 2**64:
+            status = 400  # The release fails next, as it sends this to its engine.
+        elif status == 200 and overflows_a_table(body):
+            status = 503
+        assert ours["status"] == status, (body, theirs, ours)
+        kinds[status] += 1
+        if status == 200:
+            settings = theirs["settings"]
+            penalty = min(max(settings["repetition_penalty"], 1e-30), 1e30)
+            top_p = max(settings["top_p"], 2**-126)
+            settings |= {"repetition_penalty": penalty, "top_p": top_p}
+            assert ours == theirs, body
+    assert min(kinds[200], kinds[400], 20 * kinds[503]) > 200

@@ -23,6 +23,7 @@ from tests.replay.network import (
     positions,
     top,
 )
+from tests.release.gateway import assert_serves_what_the_gateway_passes
 from tests.support import tiny_models
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
@@ -65,6 +66,7 @@ def test_replays_under_speculative_decoding(
         thinking |= {"thinking_token_budget": 2} | enforce(ids("<[abc]>d"))
         found = positions(assert_one_pass_is_stepping(server, thinking))
         assert [p["logprob"] for p in found[4:7]] == [MASKED, 0, 0]
+        assert_serves_what_the_gateway_passes(server)
     assert_matches_transformers(executed, greedy)
     for choice, body in zip(forced, (raw, processed), strict=True):
         assert choice["token_ids"] == ids("1xyz")

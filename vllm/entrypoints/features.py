@@ -17,6 +17,7 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
 )
 from vllm.fork import exposure, registry
 from vllm.fork.aborts import AbortMiddleware
+from vllm.fork.access import Access
 from vllm.fork.bodies import BodyError
 from vllm.fork.logprobs.deferred import DeferredParts
 from vllm.logger import init_logger
@@ -86,7 +87,6 @@ async def _refuse_body(_: Request, error: Exception) -> JSONResponse:
 def attach(app: "FastAPI", supported_tasks: Collection[str] = ("generate",)) -> None:
     app.add_exception_handler(BodyError, _refuse_body)
     app.add_middleware(DeferredParts)
-    app.add_middleware(AbortMiddleware)
     has_engine = set(supported_tasks) != {"render"}
     private = []
     for feature in registry.enabled(app.state.args):
@@ -97,6 +97,11 @@ def attach(app: "FastAPI", supported_tasks: Collection[str] = ("generate",)) -> 
             import_module(feature.routes).attach(app)
             if feature.is_private:
                 private += [route for route in app.routes if route not in before]
+    if has_engine:
+        app.add_middleware(
+            AbortMiddleware,
+            count_rounds=lambda: Access.of(app.state.engine_client).num_takeovers,
+        )
     if private:
         named = app.state.args.allowed_origins
         app.add_middleware(exposure.OriginGuard, routes=private, named=named)

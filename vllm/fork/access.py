@@ -88,6 +88,8 @@ class Access:
         """Open `together` blocks. A switch lets them finish, as it does requests."""
         self.num_perturbations = 0
         """How often the weights have been switched to perturbed ones."""
+        self.num_takeovers = 0
+        """How many rounds have owned the engine, and aborted what was in it."""
         self._changed = asyncio.Event()
 
     @staticmethod
@@ -99,6 +101,8 @@ class Access:
 
     def set(self, state: State, holds: bool, detail: str = "") -> None:
         if holds:
+            if state is State.ROUND_OWNS_ENGINE and state not in self.states:
+                self.num_takeovers += 1
             self.states[state] = detail
             self.num_perturbations += state is State.PERTURBED
         else:
@@ -151,5 +155,4 @@ class Access:
         # A replay that a pause kept in the queue may have had a switch go past it.
         if State.PERTURBED in self.states and Use.of(params) is Use.REPLAY:
             raise self._refusal(State.PERTURBED, _LATER)
-        if output.finished:
-            aborts.check(output)
+        aborts.check(output)

@@ -28,6 +28,10 @@ class Conventions:
     blames_own_limits: bool = False
     """Answer 503, and not 4xx, to a request that is only beyond this server's limits,
     because the caller reads a 4xx as a verdict on the request."""
+    reports_aborts: bool = True
+    """End an answer that the operator aborts with that finish reason, not an error."""
+    clamps_penalty: bool = False
+    """Serve a repetition penalty beyond the guards' range as the nearest within it."""
     guesses_logprobs_mode: bool = False
     """Guess the mode of a replay that names none, in place of taking chat's default."""
     masks_reasoning_ends: bool = True

@@ -8,12 +8,14 @@ for requests made elsewhere: nonces, and those of other front ends.
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from vllm.config import VllmConfig
-from vllm.exceptions import VLLMValidationError
+from vllm.exceptions import GracefulHTTPError, VLLMValidationError
+from vllm.fork.conventions import conventions
 from vllm.guards import grammar_options, limits, schemas, wire
 from vllm.guards.refusal import Refusal
 from vllm.pooling_params import PoolingParams
@@ -31,7 +33,6 @@ _MOOT_UNDER_A_TRACE: dict[str, tuple[str, ...]] = {
     "extra_args": (),
     "logit_bias": (),
     "repetition_detection": (),
-    "repetition_penalty": (),
     "seed": ("_seed_was_minus_one",),
     "stop": (),
     "stop_token_ids": ("_all_stop_token_ids", "_stop_token_ids_set"),
@@ -46,14 +47,16 @@ _LEAST_TOP_P = float(np.finfo(np.float32).tiny)
 def _enforce(
     params: SamplingParams, check: Callable[[SamplingParams], Iterator[Refusal]]
 ) -> None:
-    """Raise the first violation, or drop the field if that lets a trace run.
+    """Raise the first violation, or drop its field if the answer does not need it.
 
     The network's validator counts a refused replay as a pass, so a cheating executor
     must not be able to cause a refusal.
     """
     for refusal in check(params):
         field = refusal.parameter or ""
-        if not params.trace_decode_token_ids or field not in _MOOT_UNDER_A_TRACE:
+        is_unread = field == "extra_args" and not conventions().refuses_unread_fields
+        is_moot = params.trace_decode_token_ids and field in _MOOT_UNDER_A_TRACE
+        if not (is_unread or is_moot):
             raise refusal
         defaults = SamplingParams()
         for name in (field, *_MOOT_UNDER_A_TRACE[field]):
@@ -100,14 +103,27 @@ def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
     params._stop_token_ids_set = frozenset(params.stop_token_ids or ())
     # A smaller top_p would be 0 in float32, which leaves no token instead of the best.
     params.top_p = max(params.top_p, _LEAST_TOP_P)
+    if params.trace_decode_token_ids or conventions().clamps_penalty:
+        params.repetition_penalty = limits.safe_penalty(params.repetition_penalty)
     _enforce(params, partial(limits.violations, config=config))
+
+
+@contextmanager
+def _own_limits() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as error:
+        if not conventions().blames_own_limits:
+            raise
+        raise GracefulHTTPError(str(error), HTTPStatus.SERVICE_UNAVAILABLE) from None
 
 
 def admit(
     request: EngineCoreRequest, config: VllmConfig, renderer: "BaseRenderer"
 ) -> EngineCoreRequest:
     try:
-        settle(request, config)
+        with _own_limits():
+            settle(request, config)
         wire.rehearse(request)
         if (params := request.sampling_params) is not None:
             grammar_options.check(params.structured_outputs)
@@ -116,7 +132,7 @@ def admit(
         # NaN would stay in KV blocks that other requests get next.
         if embeds is not None and not embeds.isfinite().all():
             raise Refusal.of("prompt_embeds", f"must be finite in {embeds.dtype}")
-    except VLLMValidationError:
+    except (VLLMValidationError, GracefulHTTPError):
         # Rendering recorded this request's media as sent to the engine, but now it
         # never will be.
         renderer.queue_mm_cache_invalidations(

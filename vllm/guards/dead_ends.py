@@ -7,6 +7,7 @@ of the constraints, so the scheduler can tell, at no cost to the workers.
 from collections.abc import Sequence
 
 from vllm.config import VllmConfig
+from vllm.fork.conventions import conventions
 from vllm.guards.refusal import Refusal
 from vllm.outputs import RequestError
 from vllm.sampling_params import SamplingParams
@@ -107,4 +108,6 @@ def fail_if_reached(
     request.resumable = False
     # The offline `LLM` has no other place to show the error.
     request.stop_reason = message = str(refusal(params, start))
+    if conventions().blames_own_limits:
+        return RequestError("dead_end", message, retryable=True)
     return RequestError("validation_error", message)

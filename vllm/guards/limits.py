@@ -12,13 +12,22 @@ from vllm.sampling_params import SamplingParams, _exceeds_json_nesting
 # These are the widths of the samplers' tables, in both model runners.
 MAX_ALLOWED_TOKEN_IDS = 1024
 MAX_LOGIT_BIASES = 1024
-MAX_MASKED_STOP_IDS = 128
+MAX_MASKED_STOP_IDS = 1024
 # Under either repetition penalty a logit of 1e4 stays finite, even at the lowest
 # temperature of 0.01.
 MIN_PENALTY, MAX_PENALTY = 1e-30, 1e30
 # Deeper values would overflow the stack as a step is pickled for the workers.
 MAX_NESTING = 64
 _INT32_MAX = 2**31 - 1
+
+
+def safe_penalty(penalty: float) -> float:
+    """One that samples the same token with the same logprobs, and cannot overflow.
+
+    At either end of the range, a repeated token's logit is already as good as 0 or as
+    infinite.
+    """
+    return min(max(penalty, MIN_PENALTY), MAX_PENALTY)
 
 
 def violations(params: SamplingParams, config: VllmConfig) -> Iterator[Refusal]:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tests.config.test_gonka import IMAGE_FLAGS, IMAGE_VARIABLES
+from tests.gonka.test_profile import IMAGE_FLAGS, IMAGE_VARIABLES
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.oracle import Oracle
@@ -47,11 +47,10 @@ def test_the_old_runners_variable_is_dropped_with_a_warning(server):
 def test_a_round_aborts_chat_and_turns_it_away_until_it_ends(server, tiny_model):
     body = server.completion(checks.PROMPT, 1000, n=3, temperature=1, seed=0)
     with ThreadPoolExecutor(1) as pool:
-        chat = pool.submit(server.ok, "/v1/completions", body)
+        chat = pool.submit(server.post, "/v1/completions", body)
         wait_until(lambda: server.metric("vllm:num_requests_running") == 3)
         with server.mining():
-            reasons = [choice["finish_reason"] for choice in chat.result()["choices"]]
-            assert reasons == ["abort"] * 3
+            assert chat.result().json()["error"]["type"] == "poc_preempted"
             for path in INFERENCE_ROUTES:
                 reply = server.post(path, body)
                 assert (reply.status_code, reply.headers["Retry-After"]) == (503, "1")
