@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers.models import BPE
 
+from tests.release.gateway import assert_serves_what_the_gateway_passes
 from tests.replay.network import (
     DIGITS,
     MASKED,
@@ -23,7 +24,6 @@ from tests.replay.network import (
     positions,
     top,
 )
-from tests.release.gateway import assert_serves_what_the_gateway_passes
 from tests.support import tiny_models
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
