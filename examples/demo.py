@@ -4,54 +4,25 @@ python examples/demo.py vllm serve MODEL --enable-poc
 """
 
 import asyncio
-import ctypes
-import signal
-import socket
-import subprocess
+import os
 import sys
 import tempfile
 import time
-from contextlib import suppress
-from typing import Any
+from pathlib import Path
 
-import aiohttp
 from aiohttp import web
+
+from vllm.fork.commands import launch
+from vllm.fork.commands.client import WORK_SECONDS, Client
+from vllm.fork.commands.report import CommandError
 
 POW = "/api/v1/pow"
 NUM_NONCES = 12
-PDEATHSIG = 1
 # The network's strictest threshold, which leaves room for 16-bit rounding.
 STAT_TEST = {"dist_threshold": 0.2, "p_mismatch": 0.1}
 
 
-class DemoFailed(Exception):
-    pass
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
-async def call(http: aiohttp.ClientSession, path: str, body: Any = None) -> Any:
-    async with http.request(
-        "GET" if body is None else "POST", path, json=body
-    ) as reply:
-        if reply.status != 200:
-            raise DemoFailed(f"{path} answered {reply.status}: {await reply.text()}")
-        return await reply.json()
-
-
-async def served_model(http: aiohttp.ClientSession, server: subprocess.Popen) -> str:
-    while server.poll() is None:
-        with suppress(aiohttp.ClientConnectionError):
-            return (await call(http, "/v1/models"))["data"][0]["id"]
-        await asyncio.sleep(1)
-    raise DemoFailed("the server exited while starting")
-
-
-async def mine_and_chat(http: aiohttp.ClientSession, work: dict) -> list[dict]:
+async def mine_and_chat(client: Client, work: dict) -> list[dict]:
     """Run a round, receive its callbacks, and ask a question meanwhile."""
     mined: dict[int, dict] = {}
 
@@ -61,26 +32,30 @@ async def mine_and_chat(http: aiohttp.ClientSession, work: dict) -> list[dict]:
 
     app = web.Application()
     app.router.add_post("/generated", on_generated)
-    receiver, port = web.AppRunner(app), free_port()
+    receiver, port = web.AppRunner(app), launch.free_port()
     await receiver.setup()
     await web.TCPSite(receiver, "127.0.0.1", port).start()
     try:
-        await call(
-            http, f"{POW}/init/generate", work | {"url": f"http://127.0.0.1:{port}"}
-        )
+        round_ = work | {"url": f"http://127.0.0.1:{port}"}
+        await client.call(f"{POW}/init/generate", round_, needs="status")
         question = "What is the capital of France?"
         chat = {"messages": [{"role": "user", "content": question}], "temperature": 0}
-        reply = await call(http, "/v1/chat/completions", chat | {"max_tokens": 32})
+        reply = await client.call(
+            "/v1/chat/completions",
+            chat | {"max_tokens": 32},
+            needs="choices",
+            seconds=WORK_SECONDS,
+        )
         answer = reply["choices"][0]["message"]["content"]
         print(f"Chat while mining: {question} -> {answer!r}")
         while True:
-            stats = (await call(http, f"{POW}/status"))["stats"]
+            stats = (await client.call(f"{POW}/status", needs="stats"))["stats"]
             if stats is None:
-                raise DemoFailed("the round ended by itself")
+                raise CommandError("the round ended by itself")
             if len(mined) >= NUM_NONCES:
                 break
             await asyncio.sleep(1)
-        await call(http, f"{POW}/stop", {})
+        await client.call(f"{POW}/stop", {}, needs="status")
     finally:
         await receiver.cleanup()
     rate = 60 * stats["nonces_per_second"]
@@ -90,60 +65,57 @@ async def mine_and_chat(http: aiohttp.ClientSession, work: dict) -> list[dict]:
     return list(mined.values())[:NUM_NONCES]
 
 
-async def demonstrate(port: int, server: subprocess.Popen) -> None:
-    async with aiohttp.ClientSession(f"http://127.0.0.1:{port}") as http:
-        start = time.monotonic()
-        model = await served_model(http, server)
-        print(f"Serving {model} after {time.monotonic() - start:.0f} s")
-        work = {
-            "block_hash": "demo-block",
-            "block_height": 1,
-            "public_key": "honest-host",
-            "node_id": 0,
-            "node_count": 1,
-            "params": {"model": model, "seq_len": 64},
-        }
-        artifacts = await mine_and_chat(http, work)
-        job = work | {
-            "nonces": [artifact["nonce"] for artifact in artifacts],
-            "validation": {"artifacts": artifacts},
-            "stat_test": STAT_TEST,
-            "wait": True,
-        }
-        for title, key, is_fraud in [
-            ("Honest artifacts", "honest-host", False),
-            ("Forged artifacts (another host claims them)", "copycat", True),
-        ]:
-            verdict = await call(http, f"{POW}/generate", job | {"public_key": key})
-            print(
-                f"{title}: {verdict['n_mismatch']} of {verdict['n_total']} mismatch, "
-                f"p = {verdict['p_value']:.2g}, fraud: {verdict['fraud_detected']}"
-            )
-            if verdict["fraud_detected"] != is_fraud:
-                raise DemoFailed("that verdict is wrong")
+async def demonstrate(server: launch.Server) -> None:
+    client = Client(server.url, server.api_key)
+    start = time.monotonic()
+    await server.wait_until_up()
+    model = (await client.call("/v1/models", needs="data"))["data"][0]["id"]
+    print(f"Serving {model} after {time.monotonic() - start:.0f} s")
+    work = {
+        "block_hash": "demo-block",
+        "block_height": 1,
+        "public_key": "honest-host",
+        "node_id": 0,
+        "node_count": 1,
+        "params": {"model": model, "seq_len": 64},
+    }
+    artifacts = await mine_and_chat(client, work)
+    job = work | {
+        "nonces": [artifact["nonce"] for artifact in artifacts],
+        "validation": {"artifacts": artifacts},
+        "stat_test": STAT_TEST,
+        "wait": True,
+    }
+    for title, key, is_fraud in [
+        ("Honest artifacts", "honest-host", False),
+        ("Forged artifacts (another host claims them)", "copycat", True),
+    ]:
+        verdict = await client.call(
+            f"{POW}/generate",
+            job | {"public_key": key},
+            needs="n_total",
+            seconds=WORK_SECONDS,
+        )
+        print(
+            f"{title}: {verdict['n_mismatch']} of {verdict['n_total']} mismatch, "
+            f"p = {verdict['p_value']:.2g}, fraud: {verdict['fraud_detected']}"
+        )
+        if verdict["fraud_detected"] != is_fraud:
+            raise CommandError("that verdict is wrong")
 
 
 def main(command: list[str]) -> None:
     if not command:
         sys.exit(__doc__)
-    port = free_port()
     print("Starting the server; its first start downloads the model.", flush=True)
-    with tempfile.TemporaryFile("w+", errors="replace") as log:
-        server = subprocess.Popen(
-            [*command, "--host=127.0.0.1", f"--port={port}"],
-            stdout=log,
-            stderr=log,
-            # The server must stop even if this script is killed.
-            preexec_fn=lambda: ctypes.CDLL(None).prctl(PDEATHSIG, signal.SIGTERM),
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder, "log")
         try:
-            asyncio.run(demonstrate(port, server))
-        except (DemoFailed, aiohttp.ClientError) as error:
-            log.seek(0)
-            sys.exit(f"{log.read()[-4000:]}\nThe demo failed: {error}")
-        finally:
-            server.send_signal(signal.SIGINT)
-            server.wait()
+            with launch.serving(command, os.environ, log) as server:
+                asyncio.run(demonstrate(server))
+        except CommandError as error:
+            tail = log.read_text(errors="replace")[-4000:]
+            sys.exit(f"{tail}\nThe demo failed: {error}")
     print("Stopped the server.")
 
 

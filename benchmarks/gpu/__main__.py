@@ -15,7 +15,8 @@ from benchmarks.gpu import runner
 from benchmarks.gpu.cases import PARTS, Case, Order
 from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.report import Report, failures, summary
-from vllm.fork import commands
+from vllm.fork.commands import values
+from vllm.fork.commands.report import CommandError, exit_status, printable
 
 # A case's servers each hold a CUDA context, a tiny model and a few graphs.
 _GIB_PER_CASE = 4
@@ -44,10 +45,10 @@ def _parser() -> argparse.ArgumentParser:
     add("part", nargs="?", choices=PARTS, help="by default both")
     add("--cases", default="*", help="names or patterns, such as kernels,fp8-*")
     add("--out", type=Path, default=Path("gpu-report"), help="the report's folder")
-    add("--jobs", type=commands.count, help="cases of correctness to run at once")
+    add("--jobs", type=values.count, help="cases of correctness to run at once")
     add(
         "--patience",
-        type=commands.number(float, 0.001, 1000, "a number from 0.001 to 1000"),
+        type=values.number(float, 0.001, 1000, "a number from 0.001 to 1000"),
         default=3,
         help="multiplies each case's time limit",
     )
@@ -66,7 +67,7 @@ def _choose(args: argparse.Namespace) -> dict[str, list[Case]]:
     patterns = [pattern.strip() for pattern in args.cases.split(",")]
     for pattern in patterns:
         if not any(fnmatch(name, pattern) for name in names):
-            raise commands.CommandError(
+            raise CommandError(
                 f"no case matches {pattern!r}; choose from {', '.join(names) or 'none'}"
             )
     return {
@@ -85,9 +86,9 @@ def num_at_once(machine: Machine) -> int:
 def _find_machine(on_cpu: bool) -> Machine:
     machine = Machine.find()
     if on_cpu and not machine.versions["vllm"].endswith(".cpu"):
-        raise commands.CommandError("--cpu needs the CPU flavour")
+        raise CommandError("--cpu needs the CPU flavour")
     if not (on_cpu or machine.has_gpu):
-        raise commands.CommandError(
+        raise CommandError(
             f"vllm {machine.versions['vllm']} finds no CUDA GPU. On the CPU flavour, "
             "--cpu runs the checks that need none"
         )
@@ -106,7 +107,7 @@ def main() -> int:
         logs.mkdir(parents=True, exist_ok=True)
         report.write(args.out)
     except OSError as error:
-        raise commands.CommandError(f"cannot write to {args.out}: {error}") from None
+        raise CommandError(f"cannot write to {args.out}: {error}") from None
 
     def launch(case: Case) -> runner.Launch:
         order = Order(case.name, machine, str(logs), server_flags, args.sm120_library)
@@ -127,11 +128,11 @@ def main() -> int:
                 mark = "FAIL" if case.failed else "ok"
                 print(f"{mark:<5}{case.name:<14}{case.seconds:5.0f} s  {summary(case)}")
                 for line in failures(case):
-                    print(f"       {commands.printable(line)}")
+                    print(f"       {printable(line)}")
                 sys.stdout.flush()
     print(f"{report.verdict} The report is {args.out / 'report.md'}")
     return 0 if report.passed else 2
 
 
 if __name__ == "__main__":
-    sys.exit(commands.run(main))
+    sys.exit(exit_status(main))

@@ -4,12 +4,15 @@ import re
 from functools import partial
 from typing import Any
 
+from yarl import URL
+
 from benchmarks.gpu.launch import PATIENT_SECONDS
 from benchmarks.gpu.results import Check, at_most
 from benchmarks.gpu.subject import PROMPTS, Answer, Artifacts, Subject
 from tests.support.checks import forged
 from tests.support.receiver import Receiver, wait_until
 from tests.support.server import Server
+from vllm.fork.commands.client import Client
 from vllm.parity.client import Engine
 from vllm.parity.compare import compare
 
@@ -107,7 +110,7 @@ def parity(subject: Subject, without_poc: Server, limit: float) -> Check:
     """One prompt at a time, so that both servers run the same kernels on it."""
 
     def decode(server: Server, salt: str) -> list[Any]:
-        engine = Engine("server", server.url, None, PATIENT_SECONDS, is_ours=True)
+        engine = Engine(Client(URL(server.url), None), PATIENT_SECONDS)
         engine.identify(server.model)
         return [engine.decode(prompt * 5, 16, salt) for prompt in PROMPTS]
 

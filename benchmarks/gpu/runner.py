@@ -14,7 +14,7 @@ import psutil
 
 from benchmarks.gpu import results
 from benchmarks.gpu.results import Result
-from vllm.fork.servers import tied
+from vllm.fork.commands.launch import tied
 
 _POLL_SECONDS = 0.25
 

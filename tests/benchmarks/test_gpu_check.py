@@ -21,7 +21,7 @@ from tests.perturb import checkpoints
 from tests.support.client import Client
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
-from vllm.fork import commands
+from vllm.fork.commands.report import Exit, exit_status
 from vllm.poc.kernels import Kernels
 
 
@@ -187,5 +187,5 @@ def test_the_limits_keep_each_part_within_eight_minutes():
 )
 def test_what_cannot_run_is_refused_by_name(words, cause, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["gpu", *words])
-    assert commands.run(command.main) == commands.ERROR
+    assert exit_status(command.main) == Exit.ERROR
     assert cause in capsys.readouterr().err

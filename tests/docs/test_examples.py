@@ -10,6 +10,7 @@ import subprocess
 from importlib import import_module
 
 import pytest
+from yarl import URL
 
 from examples import demo
 from tests.docs.pages import PAGES, blocks, commands
@@ -17,6 +18,7 @@ from tests.perturb.client import put_recipe, recipe_of
 from tests.support.data import ROOT, SMOLLM2, TOLERANCE
 from tests.support.oracle import worst_distance
 from tests.support.server import ONE_PROCESS, Server
+from vllm.fork.commands import launch
 from vllm.fork.registry import FEATURES
 
 pytestmark = pytest.mark.slow
@@ -116,8 +118,8 @@ def test_the_readme_shows_what_the_demo_prints(server, capsys):
         """Times and rates vary, and a vector's last bits depend on the processor."""
         return re.sub(r"\d+(?= s$| nonces| a minute)|(?<=b64': ')[^']+", "", line)
 
-    port = int(server.url.rpartition(":")[2])
-    asyncio.run(demo.demonstrate(port, server.process))
+    started = launch.Server(URL(server.url), "", server.process, server.log_path)
+    asyncio.run(demo.demonstrate(started))
     printed = capsys.readouterr().out.splitlines()
     assert printed
     shown = set(map(steady, README.read_text().splitlines()))

@@ -10,12 +10,14 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import requests
+from yarl import URL
 
 from tests.release.gateway import assert_serves_what_the_gateway_passes
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.receiver import wait_until
 from tests.support.server import INSPECTED, ONE_PROCESS, Server
+from vllm.fork.commands.client import Client
 from vllm.parity import states
 from vllm.parity.client import Engine
 
@@ -109,7 +111,7 @@ def test_a_halted_engine_refuses_a_round_and_a_waited_job(served, halt, undo):
 
 
 def test_paritys_mining_leaves_other_clients_jobs_alone(served):
-    engine = Engine("fork", served.url, "tml-key", 300, is_ours=True)
+    engine = Engine(Client(URL(served.url), "tml-key"), 300)
     engine.identify(served.model)
     theirs = served.enqueue(range(50_000))
     try:

@@ -7,13 +7,13 @@ import psutil
 
 from tests.support.processes import is_alive
 from tests.support.receiver import wait_until
-from vllm.fork.wills import if_killed
+from vllm.fork.commands.wills import if_killed
 
 # Its worker ignores SIGTERM, as one that is busy in a kernel does.
 SERVER = "(trap '' TERM; echo up; exec sleep 600) & wait"
 COMMAND = f"""
 import os, sys
-from vllm.fork.servers import running
+from vllm.fork.commands.launch import running
 with running(["/bin/sh", "-c", {SERVER!r}], os.environ, sys.stdout):
     print("tied", flush=True)
     sys.stdin.read()

@@ -9,13 +9,13 @@ import psutil
 import pytest
 
 from tests.support.data import ROOT
+from tests.support.processes import is_alive
 from tests.support.receiver import wait_until
 from tests.support.server import _SHARED_CORES, ONE_PROCESS, SMALL, Server, free_port
-from vllm.fork import servers
-from vllm.parity import cli, launch, prompts
+from vllm.fork.commands.report import CommandError, Exit
+from vllm.parity import cli, installs, prompts
 from vllm.parity.compare import Answer, compare
-from vllm.parity.errors import ParityError
-from vllm.parity.report import Report
+from vllm.parity.findings import Findings
 
 STOCK = ROOT / ".venv-stock/bin"
 
@@ -37,25 +37,25 @@ def parity(capsys):
         (["--reference-url", "localhost:8000"], "must be like http://"),
         (["--prompts", "/nowhere/prompts"], "cannot read /nowhere/prompts"),
         (["--states", "idle,asleep"], "must be some of idle,mining,restored"),
-        (["--max-tokens", "0"], "must be above 0"),
+        (["--max-tokens", "0"], "a whole number from 1"),
     ],
 )
 def test_a_mistake_is_an_error_and_not_a_verdict(parity, flags, message):
     code, out, err = parity("model", *flags)
-    assert (code, out) == (cli.ERROR, "")
+    assert (code, out) == (Exit.ERROR, "")
     assert message in err
 
 
 def test_a_reference_that_is_down_is_named(parity):
     code, _, err = parity("model", f"--reference-url=http://127.0.0.1:{free_port()}")
-    assert code == cli.ERROR
-    assert "the reference failed on /version" in err
+    assert code == Exit.ERROR
+    assert "no answer from the reference" in err
 
 
 def test_a_running_fork_is_no_reference(parity, served):
     flags = f"--reference-url={served.url}/v1", "--reference-api-key=tml-key"
     code, _, err = parity(served.model, *flags)
-    assert code == cli.ERROR
+    assert code == Exit.ERROR
     assert "reference is in fact this fork (0." in err
     assert f"serves {served.model}, not other" in parity("other", *flags)[2]
 
@@ -66,11 +66,11 @@ def test_a_server_that_dies_shows_why_and_leaves_no_worker(tmp_path, monkeypatch
     python.write_text("#!/bin/sh\nsleep 600 &\necho no memory, says $!\nexit 3\n")
     python.chmod(0o755)
     with (
-        pytest.raises(ParityError, match="exited with 3 at start-up") as caught,
-        launch.serving("fork", python, "model", [], timeout=60),
+        pytest.raises(CommandError, match="exited with 3 at start-up") as caught,
+        installs.serving("fork", python, "model", [], timeout=60),
     ):
         pass
-    worker = int(re.search(r"no memory, says (\d+)", str(caught.value))[1])
+    worker = int(re.search(r"no memory, says (\d+)", caught.value.more_lines[0])[1])
     wait_until(
         lambda: (
             not psutil.pid_exists(worker) or psutil.Process(worker).status() == "zombie"
@@ -79,11 +79,16 @@ def test_a_server_that_dies_shows_why_and_leaves_no_worker(tmp_path, monkeypatch
 
 
 @pytest.mark.parametrize(("allowed", "verdict"), [(False, "FAIL"), (True, "PASS")])
-def test_the_table_shows_a_near_tie_which_passes_only_if_allowed(allowed, verdict):
+def test_the_table_shows_a_near_tie_which_passes_only_if_allowed(
+    allowed, verdict, capsys
+):
     logprobs = [{5: -0.5}, {6: -1.0, 7: -1.125}]
     row = compare(Answer([1], [5, 6], logprobs), Answer([1], [5, 7], logprobs), 0.25)
-    report = Report("m", "1", "1+poc.1", ["\x1b[2Jhi"], allowed, states={"idle": [row]})
-    table = report.as_table()
+    found = Findings(
+        "m", "1", "1+poc.1", ["\x1b[2Jhi"], allowed, states={"idle": [row]}
+    )
+    assert found.report().show(False) == Exit[verdict]
+    table = capsys.readouterr().out.strip()
     assert re.search(r"1 +\\x1b\[2Jhi +2/2 +near-tie +1 +1 ", table)
     assert "reference  5 | 6  gap 0.125" in table
     assert table.endswith(
@@ -97,7 +102,7 @@ def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
         ONE_PROCESS | _SHARED_CORES | {"GLOO_SOCKET_IFNAME": "lo"}
     ).items():
         monkeypatch.setenv(name, value)
-    events, serving = [], launch.serving
+    events, serving = [], installs.serving
 
     @contextmanager
     def watched(name, *args):
@@ -106,9 +111,9 @@ def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
             own = set(psutil.Process().children(recursive=True)) - others
             events.append((name, bool(own)))
             yield engine
-        events.append((name, any(map(servers._is_alive, own))))
+        events.append((name, any(map(is_alive, own))))
 
-    monkeypatch.setattr(launch, "serving", watched)
+    monkeypatch.setattr(installs, "serving", watched)
     code, out, err = parity(
         tiny_model("qwen3"),
         f"--reference-python={STOCK / 'python'}",
@@ -116,7 +121,7 @@ def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
         "--json",
         *SMALL,
     )
-    assert code == cli.PASS, out + err
+    assert code == Exit.PASS, out + err
     assert events == [(n, up) for n in ("reference", "fork") for up in (True, False)]
     report = json.loads(out)
     assert "+stock" in report["reference_version"]
@@ -150,13 +155,13 @@ def stock(fork):
 def test_a_perturbed_model_fails(parity, fork, stock):
     urls = f"--reference-url={stock.url}", f"--url={fork.url}"
     argv = fork.model, *urls, "--max-tokens=16"
-    assert parity(*argv)[0] == cli.PASS
+    assert parity(*argv)[0] == Exit.PASS
     fork.ok("/perturb", {"seed": 1, "sigma": 0.02})
     try:
         code, out, _ = parity(*argv, "--allow-near-ties", "--json")
     finally:
         fork.ok("/reset")
-    assert code == cli.DIFFERENT
+    assert code == Exit.FAIL
     rows = json.loads(out)["states"]["idle"]["prompts"]
     faults = [row for row in rows if row["outcome"] == "disagreement"]
     assert faults

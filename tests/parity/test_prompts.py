@@ -1,7 +1,7 @@
 import pytest
 
+from vllm.fork.commands.report import CommandError
 from vllm.parity import prompts
-from vllm.parity.errors import ParityError
 
 
 def read(tmp_path, name, content):
@@ -36,5 +36,5 @@ def test_json_holds_texts_token_ids_and_objects(tmp_path):
     ],
 )
 def test_a_bad_file_is_refused_by_its_line(tmp_path, name, content, message):
-    with pytest.raises(ParityError, match=message):
+    with pytest.raises(CommandError, match=message):
         read(tmp_path, name, content)

@@ -13,7 +13,7 @@ import requests
 from tests.support.client import Client
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
-from vllm.fork.servers import free_port, tied
+from vllm.fork.commands.launch import free_port, tied
 
 # Quick to start, and small enough that chat and PoC must compete. Later flags win.
 SMALL = [

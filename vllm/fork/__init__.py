@@ -3,5 +3,5 @@
 Start with `registry`, which lists the features. `access` decides who may use the
 engine, and `paths` says which routes run the model or need no key. `bodies` reads a
 request, `aborts` and `responses` tell its caller that it was cut short, and `shutdown`
-bounds the server's exit. `commands` and `servers` help the subcommands.
+bounds the server's exit. `commands` holds what the subcommands share.
 """

@@ -1,27 +1,26 @@
-"""The command line. Only the report goes to stdout."""
+"""The command line."""
 
 import argparse
-import json
 import math
 import os
 import shlex
 from pathlib import Path
 
-from vllm.fork import commands
+from yarl import URL
+
+from vllm.fork.commands import values
+from vllm.fork.commands.report import exit_status, progress
+from vllm.fork.commands.signals import interruptible
 from vllm.parity import prompts, states
-from vllm.parity.report import Report
 from vllm.parity.run import Run
 
-PASS, ERROR, DIFFERENT = 0, commands.ERROR, 2
-
-_count = commands.number(int, 1, commands.MAX_INT, "above 0, and whole")
-_gap = commands.number(float, math.ulp(0), commands.MAX_INT, "above 0")
+_gap = values.number(float, math.ulp(0), values.MAX_INT, "above 0")
 
 
-def _url(text: str) -> str:
+def _url(text: str) -> URL:
     if "://" not in text:
         raise argparse.ArgumentTypeError("must be like http://localhost:8000")
-    return str(commands.http_url(text))
+    return values.server_url(text)
 
 
 def _states(text: str) -> list[str]:
@@ -53,14 +52,14 @@ def _parser() -> argparse.ArgumentParser:
     reference("--reference-url", type=_url, metavar="URL", help="or a running one")
     add(
         "--reference-api-key",
-        type=commands.api_key,
+        type=values.api_key,
         metavar="KEY",
         help="the key of --reference-url",
     )
     add("--url", type=_url, help="a running fork, in place of starting one")
     add(
         "--api-key",
-        type=commands.api_key,
+        type=values.api_key,
         metavar="KEY",
         default=os.environ.get("VLLM_API_KEY"),
         help="the key of --url (default: VLLM_API_KEY)",
@@ -78,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         help="the fork's states (default: idle,mining,restored; idle with --url)",
     )
     add("--prompts", type=Path, metavar="FILE", help="text, .jsonl or .json")
-    add("--max-tokens", type=_count, default=64, metavar="N", help="default: 64")
+    add("--max-tokens", type=values.count, default=64, metavar="N", help="default: 64")
     add(
         "--near-tie",
         type=_gap,
@@ -89,7 +88,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--allow-near-ties", action="store_true", help="let near-ties pass")
     add(
         "--timeout",
-        type=commands.seconds,
+        type=values.seconds,
         default=1800,
         metavar="SECONDS",
         help="for a server's start, and for each reply (default: 1800)",
@@ -111,18 +110,13 @@ def _parse(argv: list[str]) -> argparse.Namespace:
     return args
 
 
-def _run(args: argparse.Namespace) -> Report:
-    chosen = prompts.read(args.prompts) if args.prompts else prompts.BUILT_IN
-    total = len(chosen) * (1 + len(args.states))
-    with commands.interruptible(), commands.progress("", total, unit=" prompts") as bar:
-        return Run(args, chosen, bar).report()
-
-
 def main(argv: list[str]) -> int:
     def command() -> int:
         args = _parse(argv)
-        report = _run(args)
-        print(json.dumps(report.as_json()) if args.json else report.as_table())
-        return PASS if report.passed else DIFFERENT
+        chosen = prompts.read(args.prompts) if args.prompts else prompts.BUILT_IN
+        total = len(chosen) * (1 + len(args.states))
+        with interruptible(), progress("", total, unit=" prompts") as bar:
+            findings = Run(args, chosen, bar).findings()
+        return findings.report().show(args.json)
 
-    return commands.run(command)
+    return exit_status(command)

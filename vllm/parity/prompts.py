@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from vllm.fork.commands import read_text
-from vllm.parity.errors import ParityError
+from vllm.fork.commands.files import read_text
+from vllm.fork.commands.report import CommandError
 
 Prompt = str | list[int]
 
@@ -27,9 +27,9 @@ BUILT_IN: tuple[Prompt, ...] = (
 
 
 def _text(path: Path) -> str:
-    text = read_text(path, MAX_BYTES, ParityError)
+    text = read_text(path, MAX_BYTES)
     if "\0" in text:
-        raise ParityError(f"{path} is not a text file")
+        raise CommandError(f"{path} is not a text file")
     return text
 
 
@@ -38,18 +38,18 @@ def _json(text: str, where: str) -> Any:
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = f", line {error.lineno}" if "\n" in text else ""
-        raise ParityError(
+        raise CommandError(
             f"{where}{line}: not JSON: {error.msg} (column {error.colno})"
         ) from None
     except (ValueError, RecursionError) as error:
-        raise ParityError(f"{where}: not JSON: {error}") from None
+        raise CommandError(f"{where}: not JSON: {error}") from None
 
 
 def _prompt(value: Any, where: str) -> Prompt:
     prompt = value.get("prompt") if isinstance(value, dict) else value
     is_ids = isinstance(prompt, list) and all(type(t) is int and t >= 0 for t in prompt)
     if not prompt or not (is_ids or isinstance(prompt, str)):
-        raise ParityError(
+        raise CommandError(
             f'{where}: expected a string or a list of token ids, alone or as "prompt" '
             "in an object, and not empty"
         )
@@ -67,12 +67,12 @@ def read(path: Path) -> list[Prompt]:
     }
     if suffix == ".json":
         if not isinstance(items := _json(text, str(path)), list):
-            raise ParityError(f"{path} must hold a list of prompts")
+            raise CommandError(f"{path} must hold a list of prompts")
         values = {f"{path}, item {n}": item for n, item in enumerate(items, 1)}
     elif suffix in (".jsonl", ".ndjson"):
         values = {where: _json(line, where) for where, line in lines.items()}
     else:
         values = lines
     if not 1 <= len(values) <= MAX_PROMPTS:
-        raise ParityError(f"{path} has {len(values)} prompts, not 1 to {MAX_PROMPTS}")
+        raise CommandError(f"{path} has {len(values)} prompts, not 1 to {MAX_PROMPTS}")
     return [_prompt(value, where) for where, value in values.items()]

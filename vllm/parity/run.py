@@ -8,13 +8,15 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 from tqdm import tqdm
+from yarl import URL
 
-from vllm.parity import launch, states
+from vllm.fork.commands.client import Client
+from vllm.fork.commands.report import CommandError
+from vllm.parity import installs, states
 from vllm.parity.client import Engine, is_fork
 from vllm.parity.compare import Answer, compare
-from vllm.parity.errors import ParityError
+from vllm.parity.findings import Findings
 from vllm.parity.prompts import Prompt
-from vllm.parity.report import Report
 
 _SELF_COMPARISON = (
     "the reference is in fact this fork ({}), so the comparison would prove nothing. "
@@ -28,11 +30,11 @@ class Run:
         self._prompts = prompts
         self._bar = bar
 
-    def report(self) -> Report:
+    def findings(self) -> Findings:
         args = self._args
         # The quick checks come first, so that they fail before a model loads.
-        if not args.reference_url and launch.holds_fork(args.reference_python):
-            raise ParityError(_SELF_COMPARISON.format(args.reference_python))
+        if not args.reference_url and installs.holds_fork(args.reference_python):
+            raise CommandError(_SELF_COMPARISON.format(args.reference_python))
         running_fork = self._connect("fork", args.url, args.api_key)
         running_reference = self._connect(
             "reference", args.reference_url, args.reference_api_key
@@ -45,7 +47,7 @@ class Run:
         ) as reference:
             expected = self._decode(reference, "reference", secrets.token_hex())
         if not all(answer.token_ids for answer in expected):
-            raise ParityError("the reference gave an empty answer")
+            raise CommandError("the reference gave an empty answer")
 
         flags = states.flags(args.states) + args.fork_args
         with (
@@ -53,37 +55,40 @@ class Run:
             if running_fork
             else self._start("fork", Path(sys.executable), flags)
         ) as fork:
-            report = Report.between(args, self._prompts, reference, fork)
+            findings = Findings.between(args, self._prompts, reference, fork)
             for state in args.states:
                 pairs = list(zip(expected, self._decode_in(state, fork), strict=True))
                 if any(a.prompt_token_ids != b.prompt_token_ids for a, b in pairs):
-                    raise ParityError(
+                    raise CommandError(
                         "the engines tokenise the prompts differently: do they serve "
                         "the same checkpoint?"
                     )
-                report.states[state] = [compare(*pair, args.near_tie) for pair in pairs]
-        return report
+                findings.states[state] = [
+                    compare(*pair, args.near_tie) for pair in pairs
+                ]
+        return findings
 
-    def _identify(self, engine: Engine) -> Engine:
+    def _identify(self, client: Client) -> Engine:
+        engine = Engine(client, self._args.timeout)
         engine.identify(self._args.model)
-        if engine.name == "reference" and is_fork(engine.version):
-            raise ParityError(_SELF_COMPARISON.format(engine.version))
-        if engine.name == "fork" and not is_fork(engine.version):
-            raise ParityError(f"--url runs vLLM {engine.version}, not this fork")
+        if engine.name == "the reference" and is_fork(engine.version):
+            raise CommandError(_SELF_COMPARISON.format(engine.version))
+        if engine.name == "the fork" and not is_fork(engine.version):
+            raise CommandError(f"--url runs vLLM {engine.version}, not this fork")
         return engine
 
-    def _connect(self, name: str, url: str | None, key: str | None) -> Engine | None:
+    def _connect(self, name: str, url: URL | None, key: str | None) -> Engine | None:
         if url is None:
             return None
-        return self._identify(Engine(name, url, key, self._args.timeout, is_ours=False))
+        return self._identify(Client(url, key, f"the {name}", use_proxy=True))
 
     @contextmanager
     def _start(self, name: str, python: Path, flags: list[str]) -> Iterator[Engine]:
         args = self._args
         self._bar.set_description(f"starting the {name}")
         flags = args.serve_args + flags
-        with launch.serving(name, python, args.model, flags, args.timeout) as engine:
-            yield self._identify(engine)
+        with installs.serving(name, python, args.model, flags, args.timeout) as client:
+            yield self._identify(client)
 
     def _decode_in(self, state: str, fork: Engine) -> list[Answer]:
         # A fresh cache salt keeps this pass from reusing an earlier pass's KV cache.
@@ -117,7 +122,7 @@ class Run:
                 before_each()
             try:
                 answers.append(engine.decode(prompt, self._args.max_tokens, salt))
-            except ParityError as error:
-                raise ParityError(f"prompt {number}: {error}") from None
+            except CommandError as error:
+                raise CommandError(f"prompt {number}: {error}") from None
             self._bar.update()
         return answers

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+from vllm.fork.commands.report import CommandError
 from vllm.parity.client import Engine
-from vllm.parity.errors import ParityError
 
 _POW = "/api/v1/pow"
 _PERTURBATION = {"seed": 0, "sigma": 0.01}
@@ -55,7 +55,7 @@ def mining(engine: Engine, timeout: float) -> Iterator[Callable[[], None]]:
 
     def mine() -> None:
         while not stopped.is_set():
-            engine.call(f"{_POW}/generate", job)
+            engine.call(f"{_POW}/generate", job, needs="artifacts")
             mined.set()
 
     def wait_for_nonce() -> None:
@@ -66,7 +66,7 @@ def mining(engine: Engine, timeout: float) -> Iterator[Callable[[], None]]:
                 if miner.done():
                     miner.result()  # Raises its error.
             if time.monotonic() > deadline:
-                raise ParityError("the fork mined no nonce within --timeout")
+                raise CommandError("the fork mined no nonce within --timeout")
 
     with ThreadPoolExecutor(_NUM_MINERS) as pool:
         miners = [pool.submit(mine) for _ in range(_NUM_MINERS)]
@@ -79,10 +79,10 @@ def mining(engine: Engine, timeout: float) -> Iterator[Callable[[], None]]:
 
 @contextmanager
 def perturbed(engine: Engine) -> Iterator[None]:
-    reply = engine.call("/perturb", _PERTURBATION)
+    reply = engine.call("/perturb", _PERTURBATION, needs="changed_share")
     try:
         if not reply["changed_share"]:
-            raise ParityError("the perturbation changed no weight, so proves nothing")
+            raise CommandError("the perturbation changed no weight, so proves nothing")
         yield
     finally:
-        engine.call("/restore", _PERTURBATION)
+        engine.call("/restore", _PERTURBATION, needs="status")

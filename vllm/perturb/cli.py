@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any
 from pydantic import TypeAdapter, ValidationError
 
 from vllm.exceptions import GracefulHTTPError
-from vllm.fork import commands
+from vllm.fork.commands import files, values
+from vllm.fork.commands.report import CommandError, exit_status
+from vllm.fork.commands.signals import interruptible
 from vllm.perturb import destination
 from vllm.perturb.state import Recipe, Term, Terms, terms_of
 
@@ -40,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
     source.add_argument(
         "--server",
         metavar="URL",
-        type=commands.http_url,
+        type=values.server_url,
         help="Copy the weights that a server holds. No model is loaded.",
     )
     export.add_argument("--sigma", type=float)
@@ -48,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     export.add_argument("--rank", type=int, help="For a member: its server's rank.")
     export.add_argument(
         "--api-key",
-        type=commands.api_key,
+        type=values.api_key,
         default=os.environ.get("VLLM_API_KEY"),
         help="That of --server. Unset, it is VLLM_API_KEY.",
     )
@@ -62,9 +64,9 @@ def _chosen(args: argparse.Namespace) -> Recipe | list[Term]:
                 raise ValueError("--seed needs --sigma")
             return [Term(**{key: vars(args)[key] for key in Term.model_fields})]
         if args.state == "-":
-            text = commands.decode(sys.stdin.buffer.read(), "stdin")
+            text = files.decode(sys.stdin.buffer.read(), "stdin")
         else:
-            text = commands.read_text(Path(args.state))
+            text = files.read_text(Path(args.state))
         if text.lstrip().startswith("["):
             return TypeAdapter(Terms).validate_json(text)
         return Recipe.model_validate_json(text)
@@ -149,11 +151,11 @@ def main(argv: list[str]) -> int:
                 print(_export(args.model, output, chosen, rest))
         except OSError as error:
             cause = f"nothing was exported to {args.output}: {error}"
-            raise commands.CommandError(cause) from None
+            raise CommandError(cause) from None
         except (ValueError, GracefulHTTPError) as error:
-            raise commands.CommandError(str(error)) from None
+            raise CommandError(str(error)) from None
         return 0
 
     args, rest = _parser().parse_known_args(argv)
-    with commands.interruptible():
-        return commands.run(command)
+    with interruptible():
+        return exit_status(command)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from vllm.fork.wills import if_killed
+from vllm.fork.commands.wills import if_killed
 
 
 def _nearest(output: Path) -> Path:

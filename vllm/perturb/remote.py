@@ -1,21 +1,22 @@
 """A running server as the source of an export, which then has nothing to replay."""
 
+import asyncio
 from collections.abc import Iterator, Mapping, Sequence
+from http import HTTPStatus
 from typing import Any
 
 import msgspec
-import requests
 import torch
 from pydantic import BaseModel, ValidationError
 from yarl import URL
 
+from vllm.fork.commands.client import WORK_SECONDS, Client, Refused
 from vllm.perturb.ranks import Coverage
 from vllm.perturb.state import Recipe
 from vllm.perturb.weights import wire
 from vllm.perturb.weights.pieces import Piece
 
 PATH = "/perturbation/tensors"
-_TIMEOUT_SECONDS = 10, 3600  # To connect, and to wait out a switch.
 
 
 class Listing(BaseModel):
@@ -28,26 +29,21 @@ class Listing(BaseModel):
 
 class RemoteWeights:
     def __init__(self, url: URL, api_key: str | None) -> None:
-        self._url = str(url).rstrip("/").removesuffix("/v1") + PATH
-        self._headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+        self._client = Client(url, api_key, use_proxy=True)
         try:
-            self.listing = Listing.model_validate_json(self._call("GET"))
+            self.listing = Listing.model_validate_json(self._call())
         except ValidationError:
-            raise ValueError(f"{self._url} does not answer as this fork does") from None
+            name = self._client.name
+            raise ValueError(f"{name} does not answer as this fork does") from None
 
-    def _call(self, method: str, body: Any = None) -> bytes:
-        reply = requests.request(
-            method,
-            self._url,
-            json=body,
-            headers=self._headers,
-            timeout=_TIMEOUT_SECONDS,
-        )
-        if not reply.ok:
-            hint = {401: "check --api-key", 404: "it needs --enable-perturb"}
-            cause = hint.get(reply.status_code, reply.text[:500])
-            raise ValueError(f"{self._url} answered {reply.status_code}: {cause}")
-        return reply.content
+    def _call(self, body: Any = None) -> bytes:
+        try:
+            # The server answers only after a switch of its weights has ended.
+            return asyncio.run(self._client.fetch(PATH, body, WORK_SECONDS))
+        except Refused as error:
+            if error.status == HTTPStatus.NOT_FOUND:
+                raise ValueError(f"{error}; it needs --enable-perturb") from None
+            raise
 
     def read(
         self, names: Sequence[str], sizes: Mapping[str, int]
@@ -65,5 +61,5 @@ class RemoteWeights:
             room -= sizes[name]
         for batch in batches:
             body = {"names": batch, "if_version": self.listing.weight_version}
-            ranks = msgspec.msgpack.decode(self._call("POST", body), type=list[bytes])
+            ranks = msgspec.msgpack.decode(self._call(body), type=list[bytes])
             yield from map(wire.decode, ranks)

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from tests.poc.cli.conftest import HEADER, encoded, unit_vectors
 from tests.support.data import gpu_recording, gpu_recording_path
+from vllm.fork.commands.report import CommandError
 from vllm.poc import artifacts
 from vllm.poc.cli import writing
 from vllm.poc.cli.reading import read
 from vllm.poc.cli.recording import Challenge
-from vllm.poc.cli.report import CommandError
 from vllm.poc.validation import StatTest
 
 ARTIFACTS = encoded(unit_vectors(4))

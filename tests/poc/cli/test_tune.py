@@ -16,11 +16,11 @@ from tests.support.oracle import Oracle
 from tests.support.server import ONE_PROCESS, SMALL
 from vllm.config.kernel import validate_moe_backend
 from vllm.entrypoints.common.cli_args import make_arg_parser
+from vllm.fork.commands.report import CommandError
 from vllm.poc.cli import candidates, flags, trial
 from vllm.poc.cli.candidates import Machine, Setting
-from vllm.poc.cli.client import connect
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.recording import Challenge
-from vllm.poc.cli.report import CommandError
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
@@ -75,8 +75,7 @@ def machine(node, faulty, monkeypatch):
         await asyncio.sleep(0.05)
         if "--broken" in setting.flags:
             raise CommandError("did not start: broken")
-        async with connect(URL(proxy.url), None) as client:
-            yield client
+        yield PocClient(URL(proxy.url), None)
 
     async def rate(*_):
         """Each flag multiplies it by its value; `--late` gains only beside `--b`."""

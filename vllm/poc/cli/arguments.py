@@ -1,7 +1,4 @@
-"""The command line.
-
-vLLM's own parser would log repeated flags to stdout and hide most of the help.
-"""
+"""The command line."""
 
 import os
 import re
@@ -9,9 +6,10 @@ import shlex
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from vllm.poc.cli import networks, values
+from vllm.fork.commands import values
+from vllm.fork.commands.report import CommandError
+from vllm.poc.cli import networks
 from vllm.poc.cli.recording import DEFAULT_K_DIM
-from vllm.poc.cli.report import CommandError
 
 _NETWORK_SEQ_LEN = 1024
 _NETWORK_DECODE_LEN = 256

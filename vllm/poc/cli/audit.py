@@ -6,12 +6,12 @@ from collections import Counter
 from http import HTTPStatus
 from typing import Any
 
+from vllm.fork.commands.client import WORK_SECONDS, Client, Refused, Reply
+from vllm.fork.commands.report import CommandError, Report, Rows, progress, tell
 from vllm.gonka import audits
 from vllm.gonka.models import chat_rules
 from vllm.poc.cli import chats, verdicts
 from vllm.poc.cli.chats import Answer, Skipped
-from vllm.poc.cli.client import WORK_SECONDS, Client, Refused, Reply, connect
-from vllm.poc.cli.report import CommandError, Report, Rows, progress, tell
 from vllm.poc.validation import StatTest
 
 _CHAT = "/v1/chat/completions"
@@ -66,16 +66,16 @@ async def _judge(client: Client, args: Namespace, answer: Answer) -> Reply | Ski
 async def _judge_all(args: Namespace, answers: list[Answer]) -> list[Reply | Skipped]:
     turns = asyncio.Semaphore(args.concurrency)
     num_tokens = sum(len(answer.token_ids) for answer in answers)
-    async with connect(args.url, args.api_key, may_be_manager=False) as client:
-        with progress("auditing", num_tokens, unit=" tokens") as bar:
+    client = Client(args.url, args.api_key)
+    with progress("auditing", num_tokens, unit=" tokens") as bar:
 
-            async def in_turn(answer: Answer) -> Reply | Skipped:
-                async with turns:
-                    result = await _judge(client, args, answer)
-                bar.update(len(answer.token_ids))
-                return result
+        async def in_turn(answer: Answer) -> Reply | Skipped:
+            async with turns:
+                result = await _judge(client, args, answer)
+            bar.update(len(answer.token_ids))
+            return result
 
-            return await asyncio.gather(*map(in_turn, answers))
+        return await asyncio.gather(*map(in_turn, answers))
 
 
 def pooled(results: list[Reply], margin_limit: float | None = None) -> dict[str, Any]:

@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from vllm.fork.commands.files import json_values
+from vllm.fork.commands.report import CommandError, Exit, Report, Rows, tell
 from vllm.poc.cli import networks, planning, plots, verdicts
 from vllm.poc.cli.compare import NO_MARGINS
 from vllm.poc.cli.pairs import Pair
-from vllm.poc.cli.reading import json_values
 from vllm.poc.cli.recording import Challenge
-from vllm.poc.cli.report import CommandError, Exit, Report, Rows, tell
 from vllm.poc.validation import StatTest
 
 NETWORK_SAMPLE_SIZE = networks.SAMPLE_SIZE

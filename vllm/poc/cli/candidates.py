@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
 
+from vllm.fork.commands.report import CommandError
 from vllm.poc import hardware
 from vllm.poc.cli import flags
-from vllm.poc.cli.report import CommandError
 
 _VARIABLE = re.compile(r"[A-Z][A-Z0-9_]*=")
 _OUR_FLAG = re.compile(r"--(no-)?(poc-.*|enable-poc)")

@@ -13,8 +13,8 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
-from vllm.poc.cli.reading import json_values
-from vllm.poc.cli.report import CommandError, tell
+from vllm.fork.commands.files import json_values
+from vllm.fork.commands.report import CommandError, tell
 
 _UNSEEDED = -1
 

@@ -1,20 +1,20 @@
-"""A client of a server's PoC routes. Every failure becomes a one-line error."""
+"""A client of the PoC routes of a server, or of the node manager before it."""
 
-import json
 import math
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from http import HTTPStatus
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
-import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 from yarl import URL
 
+from vllm.fork.commands.client import WORK_SECONDS, Client, Refused, Reply
+from vllm.fork.commands.report import CommandError
 from vllm.poc.cli.recording import (
     DEFAULT_K_DIM,
     Answers,
@@ -22,14 +22,11 @@ from vllm.poc.cli.recording import (
     answers_of,
     as_artifact,
 )
-from vllm.poc.cli.report import CommandError
 from vllm.poc.validation import StatTest
 
 POW = "/api/v1/pow"
 MANAGER_POW = "/api/v1/inference/pow"
 """Where the network's node manager serves them. It passes each job to one replica."""
-CONTROL_SECONDS = 20
-WORK_SECONDS = 3600
 MAX_JOB_NONCES = 4096
 CLEAR_GAIN = 1.3
 """A ratio of two rates that is more than noise."""
@@ -38,48 +35,6 @@ _SHORT_JOB_SECONDS = 2
 # The node manager ends a call after 60 s, so a job that took this long must not be
 # doubled in size.
 _MANAGER_JOB_SECONDS = 20
-
-Reply = dict[str, Any]
-
-
-class Refused(CommandError):
-    """The server answered, and not with 200."""
-
-    def __init__(self, message: str, status: int, reply: Reply | None = None) -> None:
-        super().__init__(message)
-        self.status = status
-        self.reply = reply or {}
-
-
-def _unwrapped(text: Any) -> Reply | None:
-    """An error's JSON object. The node manager puts a replica's in its own `detail`."""
-    with suppress(ValueError, TypeError):
-        if isinstance(reply := json.loads(text), dict):
-            return _unwrapped(reply.get("detail")) or reply
-    return None
-
-
-def _cause(path: str, status: int, text: str) -> str:
-    if status == HTTPStatus.UNAUTHORIZED:
-        return "it needs the right --api-key"
-    if status == HTTPStatus.NOT_FOUND and path.startswith(POW):
-        return "it has no PoC routes; start it with --enable-poc"
-    try:
-        reply = _unwrapped(text) or {}
-        detail = reply.get("detail") or reply["error"]
-        if isinstance(detail, str):
-            return detail[:500]
-        if detail.get("error") != "params mismatch":
-            return detail["message"][:500]
-        cause = "; ".join(
-            f"it serves {name} {detail['deployed'][name]!r}, not "
-            f"{detail['requested'][name]!r}"
-            for name in detail["fields"]
-        )
-        hint = " (--model sets the name)" if "model" in detail["fields"] else ""
-        return cause + hint
-    except (ValueError, LookupError, TypeError, AttributeError):
-        return text[:500]
 
 
 def work(challenge: Challenge, batch_size: int | None) -> dict[str, Any]:
@@ -105,75 +60,43 @@ def work(challenge: Challenge, batch_size: int | None) -> dict[str, Any]:
     }
 
 
-class Client:
-    def __init__(self, url: URL, session: aiohttp.ClientSession) -> None:
-        self._url = url
-        self._session = session
-        self.name = str(url.with_user(None)).rstrip("/")
-        self.is_manager = False
+class PocClient(Client):
+    is_manager = False
+
+    @classmethod
+    async def connect(cls, url: URL, api_key: str | None) -> Self:
+        """A client that has found out which of the two it talks to."""
+        client = cls(url, api_key)
+        try:
+            await client.fetch(f"{MANAGER_POW}/status")
+            client.is_manager = True
+        except Refused as error:
+            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.UNAUTHORIZED):
+                raise
+        return client
 
     @property
     def max_job_seconds(self) -> float:
         return _MANAGER_JOB_SECONDS if self.is_manager else math.inf
 
-    async def find_routes(self) -> None:
-        try:
-            await self.text(f"{MANAGER_POW}/status")
-            self.is_manager = True
-        except Refused as error:
-            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.UNAUTHORIZED):
-                raise
+    def cause(self, path: str, status: int, reply: Reply) -> str | None:
+        if status == HTTPStatus.NOT_FOUND and path.startswith(POW):
+            return "it has no PoC routes; start it with --enable-poc"
+        with suppress(LookupError, TypeError):
+            if (detail := reply["detail"])["error"] == "params mismatch":
+                cause = "; ".join(
+                    f"it serves {name} {detail['deployed'][name]!r}, not "
+                    f"{detail['requested'][name]!r}"
+                    for name in detail["fields"]
+                )
+                hint = " (--model sets the name)" if "model" in detail["fields"] else ""
+                return cause + hint
+        return super().cause(path, status, reply)
 
-    async def text(self, path: str, body: Any = None, seconds: float = 0) -> str:
-        """GET, or POST if there is a body."""
-        seconds = seconds or CONTROL_SECONDS
+    async def fetch(self, path: str, body: Any = None, seconds: float = 0) -> bytes:
         if self.is_manager:
             path = path.replace(POW, MANAGER_POW, 1)
-        try:
-            async with self._session.request(
-                "GET" if body is None else "POST",
-                self._url / path.lstrip("/"),
-                json=body,
-                timeout=aiohttp.ClientTimeout(seconds, connect=CONTROL_SECONDS),
-                allow_redirects=False,
-            ) as reply:
-                status, text = reply.status, await reply.text(errors="replace")
-        except TimeoutError:
-            raise CommandError(f"{self.name} did not answer {path} in time") from None
-        except (aiohttp.ClientError, ValueError) as error:
-            raise CommandError(f"no answer from {self.name}: {error}") from None
-        if status != HTTPStatus.OK:
-            message = f"{self.name} answered {status} to {path}"
-            raise Refused(
-                f"{message}: {_cause(path, status, text)}", status, _unwrapped(text)
-            )
-        return text
-
-    async def call(
-        self, path: str, body: Any = None, *, needs: str, seconds: float = 0
-    ) -> Reply:
-        """The reply, which must be an object with the key `needs`."""
-        text = await self.text(path, body, seconds)
-        try:
-            reply = json.loads(text)
-        except ValueError:
-            reply = None
-        if not isinstance(reply, dict) or needs not in reply:
-            raise CommandError(
-                f"{self.name} answered {path} without {needs!r}: {text[:200]}"
-            )
-        return reply
-
-    async def call_if_served(
-        self, path: str, body: Any = None, *, needs: str, seconds: float = 0
-    ) -> Reply | None:
-        """Like `call`, but None for a 404, as from a node manager without the route."""
-        try:
-            return await self.call(path, body, needs=needs, seconds=seconds)
-        except Refused as error:
-            if error.status != HTTPStatus.NOT_FOUND:
-                raise
-            return None
+        return await super().fetch(path, body, seconds)
 
     async def submit(
         self, route: str, body: dict[str, Any], *, needs: str, seconds: float = 0
@@ -204,7 +127,8 @@ class Client:
     async def metric(self, name: str) -> float:
         """A metric's total, or 0 if the server does not show it."""
         try:
-            families = text_string_to_metric_families(await self.text("/metrics"))
+            text = (await self.fetch("/metrics")).decode()
+            families = text_string_to_metric_families(text)
             return sum(s.value for f in families for s in f.samples if s.name == name)
         except (Refused, ValueError):
             return 0
@@ -266,21 +190,6 @@ class Client:
             "stat_test": vars(test),
         }
         return await self._job(body, "n_mismatch")
-
-
-@asynccontextmanager
-async def connect(
-    url: URL, api_key: str | None, may_be_manager: bool = True
-) -> AsyncIterator[Client]:
-    async with aiohttp.ClientSession(
-        headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-        # The server may close an idle connection under a POST, which is not retried.
-        connector=aiohttp.TCPConnector(force_close=True),
-    ) as session:
-        client = Client(url, session)
-        if may_be_manager:
-            await client.find_routes()
-        yield client
 
 
 def in_jobs(

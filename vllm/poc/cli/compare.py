@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from vllm.fork.commands.report import CommandError, Exit, Report, tell
 from vllm.poc.cli import plots, verdicts
 from vllm.poc.cli.choice import Choice, choose
 from vllm.poc.cli.pairs import Pair
 from vllm.poc.cli.recording import Challenge
-from vllm.poc.cli.report import CommandError, Exit, Report, tell
 from vllm.poc.validation import StatTest, judge
 
 NO_MARGINS = (

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from vllm.poc.cli.client import Client
+from vllm.fork.commands.report import CommandError
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.recording import Dtype
-from vllm.poc.cli.report import CommandError
 
 _SPELLINGS: dict[str, Dtype] = {
     "float": "float32",
@@ -26,7 +26,7 @@ def of_settings(settings: Mapping[str, Any], is_cpu: bool) -> Dtype:
     )
 
 
-async def of_server(client: Client) -> Dtype | None:
+async def of_server(client: PocClient) -> Dtype | None:
     """None behind a node manager and on the network's engine, which do not tell."""
     with suppress(CommandError):
         if launch := await client.launch():

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from vllm.poc.cli.report import CommandError
+from vllm.fork.commands.report import CommandError
 from vllm.utils.argparse_utils import human_readable_int
 
 _SHORT = {

@@ -9,9 +9,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from vllm.fork.commands.report import CommandError, tell
 from vllm.poc.cli import writing
 from vllm.poc.cli.recording import Answers
-from vllm.poc.cli.report import CommandError, tell
 
 _MAX_STEM = 40  # So that the name fits, even at 4 bytes to a character.
 

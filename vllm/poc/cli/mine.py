@@ -13,16 +13,16 @@ from typing import Any
 
 from yarl import URL
 
+from vllm.fork.commands.report import CommandError, Report, progress, tell
+from vllm.fork.commands.signals import on_signals
 from vllm.poc import artifacts
 from vllm.poc.cli import dtypes, writing
 from vllm.poc.cli.choice import choose
-from vllm.poc.cli.client import Client, connect, work
+from vllm.poc.cli.client import PocClient, work
 from vllm.poc.cli.keeping import Keeper
 from vllm.poc.cli.receiver import receiving
 from vllm.poc.cli.recording import DEFAULT_K_DIM, Answers, Challenge
-from vllm.poc.cli.report import CommandError, Report, progress, tell
 from vllm.poc.cli.rounds import Round
-from vllm.poc.cli.signals import on_signals
 
 _LOOPBACK = URL("http://127.0.0.1")
 _ARTIFACT_BYTES = 32  # Its JSON, without its answer.
@@ -53,7 +53,7 @@ class Miner:
     def __init__(
         self,
         args: Namespace,
-        client: Client,
+        client: PocClient,
         challenge: Challenge,
         header: dict[str, Any],
     ) -> None:
@@ -166,7 +166,7 @@ class Miner:
 
 
 async def _header(
-    args: Namespace, client: Client, challenge: Challenge, source: str
+    args: Namespace, client: PocClient, challenge: Challenge, source: str
 ) -> dict[str, Any]:
     models = await client.names_of(challenge.model)
     dtype = await dtypes.of_server(client)
@@ -211,7 +211,7 @@ def _report(args: Namespace, challenge: Challenge, miner: Miner, count: int) -> 
     return Report(fields, rows)
 
 
-async def _against_a_round(args: Namespace, client: Client) -> str | None:
+async def _against_a_round(args: Namespace, client: PocClient) -> str | None:
     if client.is_manager:
         # A node manager would start the round on every replica, and its status does
         # not say whose round is running.
@@ -225,29 +225,29 @@ async def _against_a_round(args: Namespace, client: Client) -> str | None:
 
 
 async def _mine(args: Namespace) -> Report:
-    async with connect(args.url, args.api_key) as client:
-        source = f"vllm poc mine, on vLLM {await client.version()}"
-        challenge = await client.with_model(Challenge.of(args))
-        header = await _header(args, client, challenge, source)
-        if not args.no_round and (cause := await _against_a_round(args, client)):
-            tell("note", f"{client.name} {cause}, so jobs do the mining")
-            args.no_round = True
-        miner = Miner(args, client, challenge, header)
-        # Catch signals until the file is written, so a second Ctrl-C loses nothing.
-        with on_signals(miner.interrupted.set):
+    client = await PocClient.connect(args.url, args.api_key)
+    source = f"vllm poc mine, on vLLM {await client.version()}"
+    challenge = await client.with_model(Challenge.of(args))
+    header = await _header(args, client, challenge, source)
+    if not args.no_round and (cause := await _against_a_round(args, client)):
+        tell("note", f"{client.name} {cause}, so jobs do the mining")
+        args.no_round = True
+    miner = Miner(args, client, challenge, header)
+    # Catch signals until the file is written, so a second Ctrl-C loses nothing.
+    with on_signals(miner.interrupted.set):
+        try:
+            await (miner.with_jobs() if args.no_round else miner.with_round())
+        except BaseException:
             try:
-                await (miner.with_jobs() if args.no_round else miner.with_round())
-            except BaseException:
-                try:
-                    if miner.answers:
-                        count = miner.save()
-                        tell("note", f"saved {count:,} artifacts to {args.output}")
-                except CommandError as second:  # It must not hide the first.
-                    tell("error", str(second))
-                raise
-            if not miner.answers:
-                raise CommandError("no nonce was finished, so nothing is saved")
-            return _report(args, challenge, miner, miner.save())
+                if miner.answers:
+                    count = miner.save()
+                    tell("note", f"saved {count:,} artifacts to {args.output}")
+            except CommandError as second:  # It must not hide the first.
+                tell("error", str(second))
+            raise
+        if not miner.answers:
+            raise CommandError("no nonce was finished, so nothing is saved")
+        return _report(args, challenge, miner, miner.save())
 
 
 def _num_bytes(args: Namespace) -> int:

@@ -7,12 +7,12 @@ from argparse import Namespace
 from collections.abc import Iterable
 from dataclasses import fields
 
+from vllm.fork.commands.report import tell
 from vllm.gonka.models import FRAUD_THRESHOLD as FRAUD_THRESHOLD
 from vllm.gonka.models import LOWEST_PREFILL_THRESHOLD
 from vllm.gonka.models import MODELS as MODELS
 from vllm.gonka.models import P_MISMATCH as P_MISMATCH
 from vllm.gonka.models import SAMPLE_SIZE as SAMPLE_SIZE
-from vllm.poc.cli.report import tell
 from vllm.poc.validation import StatTest
 
 

@@ -6,13 +6,13 @@ import os
 
 from yarl import URL
 
-from vllm.poc.cli.client import connect
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.rounds import ORPHAN_VARIABLE, Round
 
 
 async def _stop(url: str, api_key: str | None, tag: int) -> None:
-    async with connect(URL(url), api_key, may_be_manager=False) as client:
-        await Round(client, {}, {}, tag).stop_if_ours()
+    client = PocClient(URL(url), api_key)
+    await Round(client, {}, {}, tag).stop_if_ours()
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from typing import Self
 
 import numpy as np
 
+from vllm.fork.commands.report import CommandError, progress, tell
 from vllm.poc.cli.reading import read
 from vllm.poc.cli.recording import Challenge, Recording, flag
-from vllm.poc.cli.report import CommandError, progress, tell
 from vllm.poc.validation import distances
 
 # Vectors for another block hash or key are about 1.4 apart. Those of another model, for

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
+from vllm.fork.commands.report import CommandError, printable
 from vllm.poc.cli import writing
-from vllm.poc.cli.report import CommandError, printable
 
 DISTANCE = "L2 distance between a nonce's two vectors"
 MARGIN = "a nonce's largest margin"

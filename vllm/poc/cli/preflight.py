@@ -4,12 +4,19 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from vllm.fork.commands.client import Reply
+from vllm.fork.commands.report import Rows
 from vllm.poc import hardware
 from vllm.poc.cli import flags, reference, verdicts
-from vllm.poc.cli.client import Client, Reply
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.recording import Recording
-from vllm.poc.cli.report import Check, Rows
 from vllm.poc.validation import StatTest
+
+
+@dataclass(frozen=True)
+class Check:
+    passed: bool
+    evidence: str
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,7 @@ def _flag_rows(differences: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield "flags", "the same as the reference's"
 
 
-async def run(client: Client, recording: Recording, test: StatTest) -> Findings:
+async def run(client: PocClient, recording: Recording, test: StatTest) -> Findings:
     """Flags that differ are only reported, as the place to look if artifacts differ."""
     launch = await client.launch()
     checks = {"flavour": _flavour(launch)}

@@ -4,8 +4,6 @@ A file is a run of JSON values: records that hold `artifacts`, bare artifacts, o
 of either. That covers the network's files, replies, callbacks and JSON Lines.
 """
 
-import json
-import re
 import reprlib
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +15,8 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from vllm.fork.commands import read_text
+from vllm.fork.commands.files import json_values
+from vllm.fork.commands.report import CommandError, tell
 from vllm.poc.cli.recording import (
     Answers,
     Challenge,
@@ -27,7 +26,6 @@ from vllm.poc.cli.recording import (
     flag,
     has_points,
 )
-from vllm.poc.cli.report import CommandError, tell
 from vllm.poc.validation import StatTest
 
 _Distance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -41,7 +39,6 @@ class _SuggestedTest(TypedDict, total=False):
 
 
 _NONCES = range(-(2**31), 2**31)
-_VALUE_START = re.compile(r"\S")
 _HEADER = TypeAdapter(Challenge)
 _INTEGER = TypeAdapter(int)
 _REMARKS: dict[str, TypeAdapter] = {
@@ -54,17 +51,6 @@ _REMARKS: dict[str, TypeAdapter] = {
 }
 
 Record = dict[str, Any]
-
-
-def json_values(path: Path) -> Iterator[Any]:
-    text = read_text(path)
-    try:
-        decoder, end = json.JSONDecoder(), 0
-        while start := _VALUE_START.search(text, end):
-            value, end = decoder.raw_decode(text, start.start())
-            yield value
-    except (ValueError, RecursionError) as error:
-        raise CommandError(f"{path} is not JSON or JSON Lines: {error}") from None
 
 
 def _records(path: Path) -> Iterator[Record]:

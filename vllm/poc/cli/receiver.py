@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from yarl import URL
 
+from vllm.fork.commands.report import CommandError
 from vllm.poc.cli.recording import Answers, answers_of
-from vllm.poc.cli.report import CommandError
 
 # Well above a callback of 10,000 decode chains.
 _MAX_BODY_BYTES = 256 << 20

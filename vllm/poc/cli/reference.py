@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from vllm.fork.commands.report import CommandError, progress
 from vllm.poc.cli import networks, verdicts
-from vllm.poc.cli.client import Client
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.reading import read_whole
 from vllm.poc.cli.recording import Challenge, Recording
-from vllm.poc.cli.report import CommandError, progress
 from vllm.poc.validation import StatTest, distances, p_value
 
 # The first job should fill a GPU's step, since large batches can run other kernels.
@@ -113,7 +113,7 @@ class Standing:
 
 
 async def _gaps(
-    client: Client, recording: Recording, test: StatTest, nonces: list[int]
+    client: PocClient, recording: Recording, test: StatTest, nonces: list[int]
 ) -> list[float]:
     challenge = recording.challenge
     if challenge.decode:
@@ -126,7 +126,7 @@ async def _gaps(
     return distances(ours, recording.vectors(answers)).tolist()
 
 
-async def stand(client: Client, recording: Recording, test: StatTest) -> Standing:
+async def stand(client: PocClient, recording: Recording, test: StatTest) -> Standing:
     gaps: list[float] = []
     with progress("reference", len(recording.answers)) as bar:
         for job in client.in_jobs(sorted(recording.answers), _FIRST_JOB_NONCES):

@@ -13,10 +13,11 @@ from typing import Any
 
 from yarl import URL
 
-from vllm.fork.wills import if_killed
-from vllm.poc.cli.client import POW, Client, Refused
+from vllm.fork.commands.client import Refused
+from vllm.fork.commands.report import CommandError
+from vllm.fork.commands.wills import if_killed
+from vllm.poc.cli.client import POW, PocClient
 from vllm.poc.cli.recording import Answers
-from vllm.poc.cli.report import CommandError
 
 POLL_SECONDS = 0.2
 SILENCE_SECONDS = 30
@@ -34,7 +35,7 @@ class Round:
 
     def __init__(
         self,
-        client: Client,
+        client: PocClient,
         body: dict[str, Any],
         received: Answers,
         tag: int | None = None,

@@ -11,18 +11,14 @@ from typing import Any
 
 import numpy as np
 
+from vllm.fork.commands.client import WORK_SECONDS
+from vllm.fork.commands.report import CommandError, Exit, Report, progress, tell
 from vllm.poc import artifacts
 from vllm.poc.cli import dtypes, preflight, reference, verdicts
 from vllm.poc.cli.choice import choose
-from vllm.poc.cli.client import (
-    CLEAR_GAIN,
-    MAX_JOB_NONCES,
-    WORK_SECONDS,
-    Client,
-    connect,
-)
+from vllm.poc.cli.client import CLEAR_GAIN, MAX_JOB_NONCES, PocClient
+from vllm.poc.cli.preflight import Check
 from vllm.poc.cli.recording import Answers, Challenge, Recording, shifted
-from vllm.poc.cli.report import Check, CommandError, Exit, Report, progress, tell
 from vllm.poc.validation import StatTest, distances
 
 _PROMPT = "The lighthouse keeper opened the log book, dipped her pen and wrote:"
@@ -34,7 +30,7 @@ _STEPS_METRIC = "vllm:poc_steps_total"
 
 class SelfTest:
     def __init__(
-        self, client: Client, challenge: Challenge, test: StatTest, count: int
+        self, client: PocClient, challenge: Challenge, test: StatTest, count: int
     ) -> None:
         self._client = client
         self._challenge = challenge
@@ -221,31 +217,30 @@ async def _selftest(args: Namespace) -> Report:
     before = preflight.Findings()
     checks: dict[str, Check] = {}
     rates: list[dict[str, Any]] = []
-    async with connect(args.url, args.api_key) as client:
-        if (await client.status())["status"] == "GENERATING":
-            raise CommandError(
-                f"{client.name} is mining a round, which a self-test would slow down"
-            )
-        challenge = await client.with_model(
-            trusted.challenge if trusted else Challenge.of(args)
+    client = await PocClient.connect(args.url, args.api_key)
+    if (await client.status())["status"] == "GENERATING":
+        raise CommandError(
+            f"{client.name} is mining a round, which a self-test would slow down"
         )
-        models = await client.names_of(challenge.model)
-        dtype = await dtypes.of_server(client)
-        theirs = trusted.dtype if trusted else dtype
-        figures = reference.figures(trusted) if trusted else None
-        choice = choose(args, challenge.decode, models, dtype, theirs, figures)
-        test = choice.strict
-        if verdicts.fraud_cutoff(args.count, test) > args.count:
-            raise CommandError(
-                f"under this test no forgery of {args.count} nonces is fraud; raise "
-                "--count"
-            )
-        if trusted is not None:
-            trusted = replace(trusted, challenge=challenge)
-            before = await preflight.run(client, trusted, test)
-        if before.may_go_on:
-            subject = SelfTest(client, challenge, test, args.count)
-            checks, rates = await _run_stages(args, subject)
+    challenge = await client.with_model(
+        trusted.challenge if trusted else Challenge.of(args)
+    )
+    models = await client.names_of(challenge.model)
+    dtype = await dtypes.of_server(client)
+    theirs = trusted.dtype if trusted else dtype
+    figures = reference.figures(trusted) if trusted else None
+    choice = choose(args, challenge.decode, models, dtype, theirs, figures)
+    test = choice.strict
+    if verdicts.fraud_cutoff(args.count, test) > args.count:
+        raise CommandError(
+            f"under this test no forgery of {args.count} nonces is fraud; raise --count"
+        )
+    if trusted is not None:
+        trusted = replace(trusted, challenge=challenge)
+        before = await preflight.run(client, trusted, test)
+    if before.may_go_on:
+        subject = SelfTest(client, challenge, test, args.count)
+        checks, rates = await _run_stages(args, subject)
 
     checks = before.checks | checks
     passed = all(check.passed for check in checks.values())
@@ -265,7 +260,7 @@ async def _selftest(args: Namespace) -> Report:
     ]
     rows += [*before.rows, *map(_rate_row, rates)]
     rows.append(("result", "passed" if passed else "FAILED"))
-    return Report(fields, rows, Exit.PASS if passed else Exit.FRAUD)
+    return Report(fields, rows, Exit.PASS if passed else Exit.FAIL)
 
 
 def run(args: Namespace) -> Report:

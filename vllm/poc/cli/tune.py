@@ -17,14 +17,15 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
-from vllm.fork.commands import read_text
+from vllm.fork.commands.client import WORK_SECONDS
+from vllm.fork.commands.files import read_text
+from vllm.fork.commands.report import CommandError, Exit, Report, tell
+from vllm.fork.commands.signals import on_signals
 from vllm.poc.cli import candidates, dtypes, flags, networks, reference, trial, writing
 from vllm.poc.cli.candidates import Machine, Setting
 from vllm.poc.cli.choice import choose, flagged
-from vllm.poc.cli.client import WORK_SECONDS, Client
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.recording import Answers, Challenge, Recording
-from vllm.poc.cli.report import CommandError, Exit, Report, tell
-from vllm.poc.cli.signals import on_signals
 from vllm.version import __version__
 
 MIN_GAIN = 1.02
@@ -176,7 +177,7 @@ class Tuner:
         shared = f" in {replicas} replicas" if replicas > 1 else ""
         return f"{self.rate(setting):,.0f} nonces a minute{shared}; {outcome.evidence}"
 
-    async def _measure(self, client: Client, log: str) -> Outcome:
+    async def _measure(self, client: PocClient, log: str) -> Outcome:
         challenge = await client.with_model(replace(self.challenge, model=None))
         chat = {"model": challenge.model, "prompt": "Hello", "max_tokens": 4}
         await client.call(

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from vllm.fork.commands.client import Reply
+from vllm.fork.commands.report import CommandError, Report, progress, tell
 from vllm.poc.cli import dtypes, verdicts
 from vllm.poc.cli.choice import choose
-from vllm.poc.cli.client import Client, Reply, connect
+from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.reading import read_whole
 from vllm.poc.cli.recording import Challenge, Recording
-from vllm.poc.cli.report import CommandError, Report, progress, tell
 from vllm.poc.validation import StatTest, distances
 
 _SEED_BITS = 48  # Too many to guess, and few enough for any reader of JSON.
@@ -55,7 +56,7 @@ def _merge(replies: list[Reply], test: StatTest) -> dict[str, Any]:
 
 
 async def _judge(
-    client: Client, recording: Recording, nonces: list[int], test: StatTest
+    client: PocClient, recording: Recording, nonces: list[int], test: StatTest
 ) -> list[Reply]:
     replies = []
     with progress("validating", len(nonces)) as bar:
@@ -67,7 +68,7 @@ async def _judge(
 
 
 async def _judge_again(
-    client: Client, recording: Recording, strict: dict[str, Any], test: StatTest
+    client: PocClient, recording: Recording, strict: dict[str, Any], test: StatTest
 ) -> dict[str, Any]:
     """The verdict of a more lenient test, which only the mismatches can fail."""
     matched = {
@@ -81,7 +82,7 @@ async def _judge_again(
 
 
 async def _fits_stronger_rng(
-    client: Client, recording: Recording, nonces: list[int], test: StatTest
+    client: PocClient, recording: Recording, nonces: list[int], test: StatTest
 ) -> bool:
     """A callback does not say which generator its round used."""
     challenge = recording.challenge
@@ -96,7 +97,7 @@ async def _fits_stronger_rng(
 
 
 async def _distances(
-    client: Client, recording: Recording, nonces: list[int]
+    client: PocClient, recording: Recording, nonces: list[int]
 ) -> dict[int, float | None]:
     """The server reports no distances, so these nonces are computed again for them."""
     if not (nonces := [nonce for nonce in nonces if nonce >= 0]):
@@ -121,30 +122,30 @@ def _with_figures(nonces: list[int], figures: dict[int, float | None]) -> list[s
 async def _validate(args: Namespace, recording: Recording) -> Report:
     seed = secrets.randbits(_SEED_BITS) if args.seed is None else args.seed
     nonces = _sample(recording, args.sample, seed)
-    async with connect(args.url, args.api_key) as client:
-        challenge = await client.with_model(recording.challenge)
-        if recording.challenge.model is None:
-            tell("note", f"{recording.name} names no model; the server's is assumed")
-        recording = replace(recording, challenge=challenge)
-        # The server refuses a name that is not its own, so a prover cannot pick one.
-        models = await client.names_of(challenge.model)
-        dtype = await dtypes.of_server(client)
-        choice = choose(args, challenge.decode, models, dtype, recording.dtype)
-        replies = await _judge(client, recording, nonces, choice.strict)
-        strict = lenient = _merge(replies, choice.strict)
-        if strict["fraud_detected"] and not choice.is_known:
-            lenient = await _judge_again(client, recording, strict, choice.lenient)
-        test, verdict = verdicts.settle(choice, strict, lenient, recording)
-        if verdict["fraud_detected"] and await _fits_stronger_rng(
-            client, recording, verdict["mismatch_nonces"], test
-        ):
-            verdict = verdicts.withheld(verdict, _UNSTATED_RNG)
-        shown = verdict["mismatch_nonces"][: verdicts.NUM_SHOWN]
-        if challenge.decode:
-            per_nonce = verdict.get("per_nonce", ())
-            figures = {row["nonce"]: row["mismatch_margin_max"] for row in per_nonce}
-        else:
-            figures = await _distances(client, recording, shown)
+    client = await PocClient.connect(args.url, args.api_key)
+    challenge = await client.with_model(recording.challenge)
+    if recording.challenge.model is None:
+        tell("note", f"{recording.name} names no model; the server's is assumed")
+    recording = replace(recording, challenge=challenge)
+    # The server refuses a name that is not its own, so a prover cannot pick one.
+    models = await client.names_of(challenge.model)
+    dtype = await dtypes.of_server(client)
+    choice = choose(args, challenge.decode, models, dtype, recording.dtype)
+    replies = await _judge(client, recording, nonces, choice.strict)
+    strict = lenient = _merge(replies, choice.strict)
+    if strict["fraud_detected"] and not choice.is_known:
+        lenient = await _judge_again(client, recording, strict, choice.lenient)
+    test, verdict = verdicts.settle(choice, strict, lenient, recording)
+    if verdict["fraud_detected"] and await _fits_stronger_rng(
+        client, recording, verdict["mismatch_nonces"], test
+    ):
+        verdict = verdicts.withheld(verdict, _UNSTATED_RNG)
+    shown = verdict["mismatch_nonces"][: verdicts.NUM_SHOWN]
+    if challenge.decode:
+        per_nonce = verdict.get("per_nonce", ())
+        figures = {row["nonce"]: row["mismatch_margin_max"] for row in per_nonce}
+    else:
+        figures = await _distances(client, recording, shown)
 
     is_sample = len(nonces) < len(recording.answers)
     fields = {

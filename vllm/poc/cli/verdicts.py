@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from vllm.fork.commands.report import Exit, Rows, tell
 from vllm.poc import validation
 from vllm.poc.cli import networks
 from vllm.poc.cli.choice import Choice
 from vllm.poc.cli.recording import Recording
-from vllm.poc.cli.report import Exit, Rows, tell
 from vllm.poc.validation import StatTest
 
 NUM_SHOWN = 10
@@ -119,4 +119,4 @@ def settle(
 def exit_of(verdict: dict[str, Any]) -> Exit:
     if verdict["fraud_detected"] is None:
         return Exit.ERROR
-    return Exit.FRAUD if verdict["fraud_detected"] else Exit.PASS
+    return Exit.FAIL if verdict["fraud_detected"] else Exit.PASS

@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from vllm.fork.commands.report import CommandError
 from vllm.poc.cli.recording import Answers
-from vllm.poc.cli.report import CommandError
 
 
 @contextmanager

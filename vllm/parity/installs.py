@@ -1,17 +1,16 @@
-"""Start `vllm serve` from an install, and afterwards stop it with its workers."""
+"""Tell a plain install of vLLM from the fork, and serve a model from either."""
 
+import asyncio
 import os
-import secrets
 import subprocess
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from vllm.fork import servers
-from vllm.parity.client import Engine
-from vllm.parity.errors import ParityError
+from vllm.fork.commands import launch
+from vllm.fork.commands.client import Client
+from vllm.fork.commands.report import CommandError
 
 _LOG_LINES = 15
 # These would turn on features that the other side lacks.
@@ -46,49 +45,37 @@ def holds_fork(python: Path) -> bool:
             timeout=120,
         ).stdout.split()[-1:]
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise ParityError(
+        raise CommandError(
             f"cannot run the reference: {error}. `make stock` builds one; or give "
             "--reference-python or --reference-url"
         ) from None
     if found not in ([b"fork"], [b"plain"]):
-        raise ParityError(f"{python} is not a Python that has vLLM installed")
+        raise CommandError(f"{python} is not a Python that has vLLM installed")
     return found == [b"fork"]
-
-
-def _wait_until_up(engine: Engine, process: subprocess.Popen, timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while process.poll() is None:
-        with suppress(ParityError):
-            engine.call("/version")
-            return
-        if time.monotonic() > deadline:
-            raise ParityError(f"the {engine.name} did not start within --timeout")
-        time.sleep(0.5)
-    raise ParityError(f"the {engine.name} exited with {process.returncode} at start-up")
 
 
 @contextmanager
 def serving(
     name: str, python: Path, model: str, flags: Sequence[str], timeout: float
-) -> Iterator[Engine]:
-    port, api_key = servers.free_port(), secrets.token_hex()
-    engine = Engine(name, f"http://127.0.0.1:{port}", api_key, timeout, is_ours=True)
+) -> Iterator[Client]:
+    """The server's log is kept only after an error."""
     command = [str(python), "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    command += ["--host=127.0.0.1", f"--port={port}"]
-    env = _environment(python) | {"VLLM_API_KEY": api_key}
     handle, path = tempfile.mkstemp(prefix=f"vllm-parity-{name}-", suffix=".log")
+    os.close(handle)
     log = Path(path)
     keep_log = is_up = False
     try:
-        with open(handle, "wb") as file, servers.running(command, env, file) as process:
-            _wait_until_up(engine, process, timeout)
+        with launch.serving(command, _environment(python), log) as server:
+            asyncio.run(server.wait_until_up(timeout, "--timeout"))
             is_up = True
-            yield engine
-    except ParityError as error:
+            yield Client(server.url, server.api_key, f"the {name}")
+    except CommandError as error:
         keep_log = True
+        message = str(error) if is_up else f"the {name} {error}"
         tail = [] if is_up else log.read_text(errors="replace").splitlines()
-        lines = [str(error), *tail[-_LOG_LINES:], f"Its log is {log}"]
-        raise ParityError("\n".join(lines)) from None
+        raise CommandError(
+            message, [*tail[-_LOG_LINES:], f"Its log is {log}"]
+        ) from None
     finally:
         if not keep_log:
             log.unlink()

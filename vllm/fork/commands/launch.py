@@ -1,20 +1,30 @@
-"""Helpers for the commands that start servers of their own."""
+"""Start a server on loopback, and afterwards stop it with its workers."""
 
+import asyncio
+import math
 import os
+import re
+import secrets
 import signal
 import socket
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
 from typing import IO
 
 import psutil
+from yarl import URL
 
-from vllm.fork.commands import CommandError
-from vllm.fork.wills import if_killed
+from vllm.fork.commands.client import Client
+from vllm.fork.commands.report import CommandError
+from vllm.fork.commands.wills import if_killed
 
+_POLL_SECONDS = 0.5
 _STOP_SECONDS = 30
+_ERROR = re.compile(r"\b(?:\w*Error|error): .+")
 # What `stop` does, for a shell: ask the leader $0, wait a while, and kill its group.
 _STOP_GROUP = """
 kill -s TERM "$0"
@@ -86,3 +96,44 @@ def running(
             yield process
         finally:
             stop(process)
+
+
+@dataclass(frozen=True)
+class Server:
+    url: URL
+    api_key: str
+    process: subprocess.Popen
+    log: Path
+
+    def _first_error(self) -> str:
+        """The later ones only report the exit."""
+        text = self.log.read_text(errors="replace")
+        lines = (line for line in text.splitlines() if "WARNING" not in line)
+        found = next(filter(None, map(_ERROR.search, lines)), None)
+        return found[0][:300] if found else "its log names no error"
+
+    async def wait_until_up(self, seconds: float = math.inf, flag: str = "") -> None:
+        """`flag` is the one with which a user can give it more than `seconds`."""
+        client, deadline = Client(self.url, self.api_key), time.monotonic() + seconds
+        while self.process.poll() is None:
+            with suppress(CommandError):
+                await client.fetch("/version")
+                return
+            if time.monotonic() > deadline:
+                raise CommandError(f"did not start within {flag}, {seconds:g} s")
+            await asyncio.sleep(_POLL_SECONDS)
+        status = self.process.returncode
+        raise CommandError(f"exited with {status} at start-up: {self._first_error()}")
+
+
+@contextmanager
+def serving(
+    command: Sequence[str], env: Mapping[str, str], log: Path
+) -> Iterator[Server]:
+    """Run a command such as `vllm serve MODEL` on a free port, under a fresh key."""
+    port, api_key = free_port(), secrets.token_hex()
+    command = [*command, "--host=127.0.0.1", f"--port={port}"]
+    # A `vllm` folder in the working directory must not shadow the installed one.
+    env = {**env, "VLLM_API_KEY": api_key, "PYTHONSAFEPATH": "1"}
+    with log.open("wb") as file, running(command, env, file) as process:
+        yield Server(URL(f"http://127.0.0.1:{port}"), api_key, process, log)

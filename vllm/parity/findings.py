@@ -1,11 +1,11 @@
-"""The result, as JSON or as a table."""
+"""What a run has found, and its report."""
 
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from vllm.fork.commands import printable
+from vllm.fork.commands.report import Exit, Report
 from vllm.parity.client import Engine
 from vllm.parity.compare import Comparison, Side, Summary
 from vllm.parity.prompts import Prompt
@@ -15,7 +15,7 @@ _PROMPT_WIDTH = 26
 
 
 @dataclass
-class Report:
+class Findings:
     model: str
     reference_version: str
     fork_version: str
@@ -27,19 +27,19 @@ class Report:
     @classmethod
     def between(
         cls, args: Namespace, prompts: Sequence[Prompt], reference: Engine, fork: Engine
-    ) -> "Report":
+    ) -> "Findings":
         versions = reference.version, fork.version
-        report = cls(args.model, *versions, prompts, args.allow_near_ties)
+        findings = cls(args.model, *versions, prompts, args.allow_near_ties)
         for name, theirs, ours in (
             ("vLLM release", *(version.partition("+")[0] for version in versions)),
             ("device", *("CPU" if "cpu" in v else "GPU" for v in versions)),
             ("max_model_len", reference.max_model_len, fork.max_model_len),
         ):
             if theirs != ours:
-                report.warnings.append(
+                findings.warnings.append(
                     f"the reference's {name} is {theirs}, and the fork's is {ours}"
                 )
-        return report
+        return findings
 
     @property
     def _comparisons(self) -> list[Comparison]:
@@ -52,7 +52,11 @@ class Report:
             for row in self._comparisons
         )
 
-    def as_json(self) -> dict[str, Any]:
+    def report(self) -> Report:
+        rows = [("", line) for line in self._lines()]
+        return Report(self._fields(), rows, Exit.PASS if self.passed else Exit.FAIL)
+
+    def _fields(self) -> dict[str, Any]:
         return {
             "passed": self.passed,
             "model": self.model,
@@ -71,9 +75,6 @@ class Report:
                 for state, rows in self.states.items()
             },
         }
-
-    def as_table(self) -> str:
-        return "\n".join(map(printable, self._lines()))
 
     def _lines(self) -> Iterator[str]:
         yield f"{self.model}: {self.fork_version} against {self.reference_version}"
