@@ -23,8 +23,9 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
 from vllm.v1.nonce import Path, Way
-from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
+from vllm.v1.results import StepResults
 from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK_SIZE, NUM_SLOTS, STEP_TOKENS = 16, 4, 48
@@ -116,7 +117,7 @@ class Engine:
         output = ModelRunnerOutput(
             req_ids=list(step.num_scheduled_tokens),
             sampled_token_ids=[[] if r.is_prefill_chunk else [7] for r in requests],
-            logprobs=LogprobsLists(rows, rows, rows),
+            results=StepResults(nonces=rows),
         )
         self.in_flight.append((step, output))
         if len(self.in_flight) == self.depth:
@@ -295,7 +296,7 @@ def test_points_travel_as_a_nonce_ends_and_every_step_is_counted(make_engine):
     for index in range(NUM_SLOTS):
         engine.add_nonce(index, 10, max_tokens=20)
     engine.drain()
-    ended = [out.new_token_ids for out in engine.outputs if out.finished]
+    ended = [out.result.points for out in engine.outputs if out.finished]
     assert ended == [[7] * 21] * NUM_SLOTS
     assert len(engine.outputs) == 20 + NUM_SLOTS
 

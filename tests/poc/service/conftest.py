@@ -20,7 +20,7 @@ from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.node import Node
 from vllm.poc.service.routes import add_routes
 from vllm.v1.engine import EngineCoreOutput, FinishReason
-from vllm.v1.outputs import LogprobsLists
+from vllm.v1.results import NonceResult
 
 
 class PretendEngine:
@@ -101,11 +101,9 @@ class PretendEngine:
             values = fault(nonce, values)
         if nonce.pick_seed in self.non_finite:
             values[-1], tokens[-1] = np.inf, 16
-        logprobs = LogprobsLists(
-            None, values[None, : 1 if self.as_chat else None], None
-        )
+        result = None if self.as_chat else NonceResult(tokens, values)
         return EngineCoreOutput(
-            request_id, tokens, logprobs, finish_reason=FinishReason.LENGTH
+            request_id, tokens[-1:], finish_reason=FinishReason.LENGTH, result=result
         )
 
     async def run(self):

@@ -23,11 +23,12 @@ from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.nonce import NonceParams
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.results import NonceResult
 
 logger = init_logger(__name__)
 
@@ -118,22 +119,27 @@ class PocScheduler(Scheduler):
                 self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1
         self._ended.clear()
         replies = super().update_from_output(scheduler_output, model_runner_output)
-        for reply in replies.values() if is_poc else ():
-            reply.outputs = self._whole_results(reply.outputs)
+        if is_poc:
+            self._attach_results(replies.values(), model_runner_output)
         return replies
 
-    def _whole_results(self, outputs: list[EngineCoreOutput]) -> list[EngineCoreOutput]:
-        """Send all of a nonce's points when it ends, and none at the steps before.
+    def _attach_results(
+        self, replies: Iterable[EngineCoreOutputs], step: ModelRunnerOutput
+    ) -> None:
+        """Send a nonce's whole result when it ends, and nothing at the steps before.
 
         That spares the API server an output per nonce and step. One output is always
         kept, because the network's node manager restarts an engine that seems idle.
         """
-        kept = [out for out in outputs if out.finish_reason is not None]
-        for output in kept:
-            output.new_token_ids = self._ended.get(
-                output.request_id, output.new_token_ids
-            )
-        return kept or outputs[:1]
+        rows = step.results.nonces if step.results else None
+        values = {} if rows is None else dict(zip(step.req_ids, rows, strict=True))
+        for reply in replies:
+            ended = [out for out in reply.outputs if out.finish_reason is not None]
+            for output in ended:
+                name = output.request_id
+                if output.finish_reason is FinishReason.LENGTH and name in values:
+                    output.result = NonceResult(self._ended[name], values[name])
+            reply.outputs = ended or reply.outputs[:1]
 
     def _demand(self) -> Demand:
         if not self._num_nonces:

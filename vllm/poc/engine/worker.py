@@ -37,7 +37,7 @@ from vllm.poc.engine.step import Inputs, Step
 from vllm.poc.kernels import TWINS, Kernels
 from vllm.utils import torch_utils
 from vllm.v1.nonce import ChainParams, NonceParams, Path, Way
-from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.results import StepResults
 from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
@@ -296,9 +296,7 @@ class PocWorker:
     ) -> tuple[SamplerOutput, torch.Tensor, torch.Tensor]:
         """Stand in for the LM head and the sampler.
 
-        A nonce "samples" its point, or token 0 in the prefill scheme. Its vector or
-        margins travel as that token's logprobs, which the engine copies to the API
-        server without a wait.
+        A nonce "samples" its point, or token 0 in the prefill scheme.
         """
         tokens, values = self._head(hidden_states)
         tokens = tokens.unsqueeze(-1)
@@ -309,13 +307,13 @@ class PocWorker:
             num_sampled = torch.ones_like(zeros)
         else:
             num_sampled = self._upload(done.astype(np.int32))
-        logprobs = None if values is None else LogprobsTensors(tokens, values, zeros)
         output = SamplerOutput(
             sampled_token_ids=tokens,
-            logprobs_tensors=logprobs,
+            logprobs_tensors=None,
             num_nans=None,
             num_sampled=num_sampled,
             num_rejected=zeros,
+            results=None if values is None else StepResults(nonces=values),
         )
         return output, num_sampled, zeros
 

@@ -14,6 +14,7 @@ from vllm.poc.service.schemas import WorkRequest
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.nonce import ChainParams, NonceParams, Way
+from vllm.v1.results import NonceResult
 
 PLACEHOLDER_TOKEN = 0
 
@@ -31,12 +32,10 @@ def _request(
         request_id=request_id,
         prompt_token_ids=prompt,
         mm_features=None,
-        # Vectors and margins come back as logprobs, so the request must ask for some.
         sampling_params=SamplingParams(
             max_tokens=nonce.num_positions - len(prompt) + 1,
             temperature=0,
             seed=0,  # Without one, it would use up a seed of chat's.
-            logprobs=0,
             skip_reading_prefix_cache=True,
         ),
         pooling_params=None,
@@ -101,9 +100,9 @@ class Challenge:
         )
         return _request(request_id, params)
 
-    def result(self, tokens: list[int], logprobs: np.ndarray) -> np.ndarray:
-        """A nonce's result, which is not finite if the model's hidden state was not."""
-        return logprobs
+    def row(self, result: NonceResult) -> np.ndarray:
+        """A result as numbers, not finite if the model's hidden state was not."""
+        return result.values
 
     def artifact(self, nonce: int, result: np.ndarray) -> artifacts.Artifact:
         return artifacts.encode(nonce, result)
@@ -159,10 +158,10 @@ class DecodeChallenge(Challenge):
         )
         return _request(request_id, params, claimed[:-1] if self.one_pass else b"")
 
-    def result(self, tokens: list[int], logprobs: np.ndarray) -> np.ndarray:
+    def row(self, result: NonceResult) -> np.ndarray:
         if self.claims:
-            return logprobs[: self.width]
-        return np.where(np.array(tokens) < NUM_POINTS, tokens, np.nan)
+            return result.values[: self.width]
+        return np.where(np.array(result.points) < NUM_POINTS, result.points, np.nan)
 
     def artifact(self, nonce: int, result: np.ndarray) -> artifacts.Artifact:
         return artifacts.encode_points(nonce, result)

@@ -22,7 +22,8 @@ from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.metrics import Metrics
 from vllm.utils import random_uuid
 from vllm.utils.math_utils import cdiv, round_up
-from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest
+from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.results import NonceResult
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -211,16 +212,9 @@ class NonceManager:
     def _result(
         self, challenge: Challenge, ended: _InFlight, output: EngineCoreOutput
     ) -> np.ndarray:
-        whole = len(output.new_token_ids) == challenge.num_decode_steps + 1
-        if output.new_logprobs is None or not whole:
-            cause = output.error.message if output.error else output.finish_reason
-            raise ComputeError(
-                f"the engine did not compute nonce {ended.nonce}: {cause}"
-            )
-        [logprobs] = output.new_logprobs.logprobs
-        # A rank without PoC runs the placeholders as chat, and returns one logprob.
-        if len(logprobs) < challenge.width:
-            raise ComputeError(
-                "a rank ran a nonce as chat: every node needs --enable-poc"
-            )
-        return challenge.result(output.new_token_ids, logprobs)
+        if isinstance(output.result, NonceResult):
+            return challenge.row(output.result)
+        cause = output.error.message if output.error else str(output.finish_reason)
+        if output.finish_reason is FinishReason.LENGTH:
+            cause = "a rank ran it as chat: every node needs --enable-poc"
+        raise ComputeError(f"the engine did not compute nonce {ended.nonce}: {cause}")
