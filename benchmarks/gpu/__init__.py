@@ -1,6 +1,5 @@
 """`make gpu-check`: does the engine work on this GPU, and how fast?
 
-A *case* is a process with a time limit, and it runs *checks* one after another. A check
-is a generator of findings and figures. `cases` lists the cases, `runner` runs them,
-`results` carries what they find, and `report` writes it down.
+The command runs pytest once for each case of `tests/gpu/cases.py`, and writes a report.
+The cases that are timings are here, and those of correctness are in `tests/gpu/`.
 """

@@ -2,37 +2,20 @@
 
 import argparse
 import os
-import signal
 import sys
 from contextlib import closing
 from datetime import UTC, datetime
 from fnmatch import fnmatch
 from pathlib import Path
 
-import msgspec
-
 from benchmarks.gpu import runner
-from benchmarks.gpu.cases import PARTS, Case, Order
-from benchmarks.gpu.machine import Machine
 from benchmarks.gpu.report import Report, failures, summary
-from vllm.fork.commands import values
+from tests.gpu.cases import PARTS, Case, Machine, Order
+from vllm.fork.commands import signals, values
 from vllm.fork.commands.report import CommandError, exit_status, printable
 
 # A case's servers each hold a CUDA context, a tiny model and a few graphs.
 _GIB_PER_CASE = 4
-_ENV = {
-    "HF_HUB_OFFLINE": "1",
-    "FLASHINFER_NO_DOWNLOAD": "1",
-    # With no address here, vLLM cannot ask whether NVIDIA's server is in reach.
-    "FLASHINFER_CUBINS_REPOSITORY": "",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "no_proxy": "127.0.0.1",
-    # So that a log holds a case's last words, also after a segmentation fault.
-    "PYTHONUNBUFFERED": "1",
-    "PYTHONFAULTHANDLER": "1",
-}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -109,19 +92,12 @@ def main() -> int:
     except OSError as error:
         raise CommandError(f"cannot write to {args.out}: {error}") from None
 
-    def launch(case: Case) -> runner.Launch:
-        order = Order(case.name, machine, str(logs), server_flags, args.sm120_library)
-        command = [sys.executable, "-m", "benchmarks.gpu.cases"]
-        command.append(msgspec.json.encode(order).decode())
-        return runner.Launch(case.name, command, args.patience * case.max_seconds)
-
-    os.environ.update(_ENV)
-    for ending in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(ending, signal.default_int_handler)
+    order = Order("", machine, str(logs), server_flags, args.sm120_library)
     print(f"Card: {machine.card}. The logs are in {logs}", flush=True)
     for part, cases in chosen.items():
         at_once = 1 if part == "timings" else args.jobs or num_at_once(machine)
-        with closing(runner.run([*map(launch, cases)], at_once, logs)) as outcomes:
+        timed = [c._replace(max_seconds=args.patience * c.max_seconds) for c in cases]
+        with closing(runner.run(timed, order, at_once)) as outcomes:
             for case in outcomes:
                 report.add(case)
                 report.write(args.out)
@@ -135,4 +111,5 @@ def main() -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(main))
+    with signals.interruptible():
+        sys.exit(exit_status(main))

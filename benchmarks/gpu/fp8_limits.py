@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.gpu.models import FP8, FP8_BLOCK, MODELS, SCALES, Tensors, oracle_of
-from benchmarks.gpu.subject import Answer
+from tests.gpu.models import FP8, FP8_BLOCK, MODELS, SCALES, Tensors, oracle_of
+from tests.gpu.subject import Answer
 from tests.perturb import checkpoints
 from tests.support.checks import long_prompt
 from tests.support.client import CHALLENGE

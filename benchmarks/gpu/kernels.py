@@ -1,14 +1,13 @@
-"""The cases `kernels` and `kernel-speed`."""
+"""The case `kernel-speed`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import pytest
 import torch
 
-from benchmarks import gpu_check
-from benchmarks.gpu.cases import Order
-from benchmarks.gpu.results import Check, Figure, Recorder
 from benchmarks.timing import interleave
+from tests.gpu.plugin import Found
 from vllm.perturb import kernels as perturb
 from vllm.perturb.kernels import blocks, segments, signs
 from vllm.poc.chain import load_codebook
@@ -16,6 +15,8 @@ from vllm.poc.kernels import Kernels
 from vllm.poc.spans import Span
 from vllm.replay import kernels as sampling
 from vllm.replay.kernels.twins import Requests
+
+pytestmark = pytest.mark.gpu(case="kernel-speed")
 
 # MiniMax's sizes, a step of the prefill scheme, and one of the decode scheme.
 _WIDTH, _VOCAB_SIZE, _NUM_GATES, _NUM_EXPERTS, _TOP_K = 3072, 200_064, 62, 256, 8
@@ -25,13 +26,6 @@ _DEVICE = torch.device("cuda")
 
 # A name, the bytes that a call must read and write, and the call.
 Timed = tuple[str, int, Callable[[], object]]
-
-
-def check(order: Order, recorder: Recorder) -> None:
-    torch.set_num_threads(1)  # The twins share the cores with every other case.
-    device = _DEVICE if order.machine.has_gpu else torch.device("cpu")
-    for name, checks in gpu_check.every_check(device).items():
-        recorder.run(name, checks)
 
 
 def _random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -97,8 +91,10 @@ def _sampling_kernels() -> Iterator[Timed]:
     yield "a seeded draw of 256 tokens", logits.nbytes, draw
 
 
-def _against_a_copy(kernels: Iterator[Timed]) -> Check:
+@torch.inference_mode()
+def _against_a_copy(kernels: Iterator[Timed], found: Found) -> None:
     """The copy is many times larger than any card's L2 cache."""
+    torch.manual_seed(0)
     source = torch.zeros(2**29, dtype=torch.uint8, device=_DEVICE)
     copy = partial(torch.empty_like(source).copy_, source)
 
@@ -114,15 +110,20 @@ def _against_a_copy(kernels: Iterator[Timed]) -> Check:
         rates = [_CALLS * 2 * source.nbytes / each for each in seconds["copy"]]
         shares = [num_bytes / s / rate for s, rate in zip(ours, rates, strict=True)]
         copy_rates += rates
-        yield Figure.of(name, [1e6 * each for each in ours], "µs")
+        found.figure(name, [1e6 * each for each in ours], "µs")
         target = "0.8" if name == "reflection" else ""
-        yield Figure.of(f"{name} / copy rate", shares, "x", target)
-    yield Figure.of("copy rate", [rate / 1e9 for rate in copy_rates], "GB/s")
+        found.figure(f"{name} / copy rate", shares, "x", target)
+    found.figure("copy rate", [rate / 1e9 for rate in copy_rates], "GB/s")
 
 
-@torch.inference_mode()
-def time(order: Order, recorder: Recorder) -> None:
-    torch.manual_seed(0)
-    recorder.run("PoC", _against_a_copy(_poc_kernels()))
-    recorder.run("perturbation", _against_a_copy(_weight_kernels()))
-    recorder.run("sampling", _against_a_copy(_sampling_kernels()))
+@pytest.mark.title("PoC")
+def time_poc(found: Found) -> None:
+    _against_a_copy(_poc_kernels(), found)
+
+
+def time_perturbation(found: Found) -> None:
+    _against_a_copy(_weight_kernels(), found)
+
+
+def time_sampling(found: Found) -> None:
+    _against_a_copy(_sampling_kernels(), found)

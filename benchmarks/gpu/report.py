@@ -6,9 +6,9 @@ from pathlib import Path
 
 import msgspec
 
-from benchmarks.gpu.machine import Machine
-from benchmarks.gpu.results import Result
 from benchmarks.gpu.runner import Outcome
+from tests.gpu.cases import Machine
+from tests.gpu.plugin import Result
 
 
 def _table(head: tuple[str, ...], rows: Iterable[Iterable[str]]) -> Iterator[str]:

@@ -1,29 +1,47 @@
-"""Run cases as processes, so that one that crashes or hangs costs only itself."""
+"""Run pytest once for each case, so that a crash or a hang costs only that case."""
 
-import resource
+import os
+import signal
 import subprocess
+import sys
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack, suppress
-from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
-import psutil
 
-from benchmarks.gpu import results
-from benchmarks.gpu.results import Result
+from tests.gpu.cases import Case, Order
+from tests.gpu.plugin import Progress, Result
+from tools.common import ROOT
 from vllm.fork.commands.launch import tied
 
+# The offline machine lacks what our conftest imports, and has plugins that we lack.
+_PYTEST = (
+    *(sys.executable, "-m", "pytest", "--noconftest", "--disable-plugin-autoload"),
+    *(
+        "-p",
+        "tests.gpu.plugin",
+        "-p",
+        "no:cacheprovider",
+    ),
+    *("-o", "python_functions=test_ time_"),
+    *("--verbose", "--capture=no", "--tb=short", "--assert=plain"),
+)
+_ENV = {
+    "HF_HUB_OFFLINE": "1",
+    "FLASHINFER_NO_DOWNLOAD": "1",
+    # With no address here, vLLM cannot ask whether NVIDIA's server is in reach.
+    "FLASHINFER_CUBINS_REPOSITORY": "",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "no_proxy": "127.0.0.1",
+    # So that a log holds a case's last words, also after a segmentation fault.
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONFAULTHANDLER": "1",
+}
 _POLL_SECONDS = 0.25
-
-
-class Launch(NamedTuple):
-    name: str
-    command: Sequence[str]
-    """It is run with one more argument: the file for its `Recorder`."""
-    max_seconds: float
 
 
 class Outcome(msgspec.Struct):
@@ -39,19 +57,17 @@ class Outcome(msgspec.Struct):
         return bool(self.error) or any(c.status == "failed" for c in self.checks)
 
 
-def _reaped_cpu_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 class _Running:
-    def __init__(self, launch: Launch, logs: Path) -> None:
-        self._launch = launch
-        self._results = logs / f"{launch.name}.json"
-        self._results.unlink(missing_ok=True)
-        with (logs / f"{launch.name}.log").open("w") as log:
+    def __init__(self, case: Case, order: Order) -> None:
+        self._case, self._results = case, order.results
+        self._results.write_bytes(msgspec.json.encode(Progress()))
+        command = [*_PYTEST, str(ROOT / case.file), "-m", f"gpu(case='{case.name}')"]
+        command.append(f"--gpu-order={msgspec.json.encode(order).decode()}")
+        with self._results.with_suffix(".log").open("w") as log:
             self._process = subprocess.Popen(
-                [*launch.command, self._results],
+                command,
+                cwd=ROOT,
+                env=os.environ | _ENV,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -60,33 +76,24 @@ class _Running:
         self._tie = ExitStack()
         self._tie.enter_context(tied(self._process))
         self._began = time.monotonic()
-        self._root = psutil.Process(self._process.pid)
-        self._descendants: set[psutil.Process] = set()
 
     def poll(self) -> Outcome | None:
-        # Servers lead sessions of their own, and after a crash they have no parent.
-        # So each is noted while it can still be found.
-        with suppress(psutil.NoSuchProcess):
-            self._descendants.update(self._root.children(recursive=True))
-        before = _reaped_cpu_seconds()
         seconds = time.monotonic() - self._began
         if (status := self._process.poll()) is not None:
             error = f"it exited with status {status}" if status else ""
-        elif seconds > self._launch.max_seconds:
-            error = f"it was stopped after {self._launch.max_seconds:.0f} s"
+        elif seconds > self._case.max_seconds:
+            error = f"it was stopped after {self._case.max_seconds:.0f} s"
         else:
             return None
         self.kill()
-        checks = results.read(self._results)
-        self._results.unlink(missing_ok=True)
-        error = error or ("" if checks else "it ran no check")
-        cpu_seconds = _reaped_cpu_seconds() - before
-        return Outcome(self._launch.name, error, seconds, cpu_seconds, checks)
+        done = msgspec.json.decode(self._results.read_bytes(), type=Progress)
+        self._results.unlink()
+        return Outcome(self._case.name, error, seconds, done.cpu_seconds, done.checks)
 
     def kill(self) -> None:
-        for process in [self._root, *self._descendants]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
+        """Its servers are tied to it, and follow within seconds."""
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
         self._tie.close()
         # A process that is stuck in the GPU's driver cannot be waited for.
         with suppress(subprocess.TimeoutExpired):
@@ -94,19 +101,21 @@ class _Running:
 
 
 def run(
-    launches: Sequence[Launch], num_at_once: int, logs: Path
+    cases: Sequence[Case], order: Order, num_at_once: int
 ) -> Generator[Outcome, None, None]:
     """Yield each outcome as its case ends. Closing this kills the cases that run."""
-    waiting, running = deque(launches), list[_Running]()
+    waiting, running = deque(cases), list[_Running]()
     try:
         while waiting or running:
             while waiting and len(running) < num_at_once:
-                running.append(_Running(waiting.popleft(), logs))
+                case = waiting.popleft()
+                own = msgspec.structs.replace(order, name=case.name)
+                running.append(_Running(case, own))
             time.sleep(_POLL_SECONDS)
-            for case in [*running]:
-                if outcome := case.poll():
-                    running.remove(case)
+            for each in [*running]:
+                if outcome := each.poll():
+                    running.remove(each)
                     yield outcome
     finally:
-        for case in running:
-            case.kill()
+        for each in running:
+            each.kill()

@@ -1,48 +1,25 @@
-"""The cases `sm120` and `sm120-speed`. On Hopper they run the kernels' sm_90 form."""
+"""The case `sm120-speed`."""
 
 from collections.abc import Iterable
-from pathlib import Path
 
+import pytest
 import torch
 
 from benchmarks import sm120 as benchmark
-from benchmarks.gpu.cases import Order
-from benchmarks.gpu.results import Check, Figure, Recorder, Skip
 from benchmarks.timing import interleave, ratios
-from tools import sm120 as build
-from vllm.sm120 import checks, library, ops
-from vllm.sm120.selfcheck import against_upstream
+from tests.gpu.plugin import Found
+from tests.gpu.test_sm120 import device, test_load  # noqa: F401
+from vllm.sm120.checks import Samples
 
-_HOPPER = (9, 0)
-_DEVICE = torch.device("cuda", 0)
-
-
-def _load(order: Order) -> Check:
-    if order.machine.capability not in benchmark.ARCHITECTURES:
-        raise Skip("they need compute capability 12.0, 12.1 or 9.0")
-    if order.sm120_library:
-        path = Path(order.sm120_library)
-    elif (installed := library.installed()) is None:
-        raise Skip("the build found no nvcc, so it lacks these kernels")
-    elif order.machine.capability == _HOPPER:
-        # The build that made the installed library has left CUTLASS in its cache.
-        compiler = build.Compiler.find("sm_90a")
-        path = compiler.build(build.SOURCES / "library.cu", "-shared")
-    else:
-        path = installed
-    ops.implement(library.Library(path).launch)
-    if order.machine.capability == _HOPPER:
-        yield "the sm_90 form, whose speed says nothing about an SM120's", True
+pytestmark = pytest.mark.gpu(case="sm120-speed")
 
 
-def check(order: Order, recorder: Recorder) -> None:
-    if recorder.run("load", _load(order)):
-        recorder.run("against their twins", checks.against_twins(_DEVICE))
-        recorder.run("in a graph", benchmark.graph_check(checks.Samples(_DEVICE)))
-        recorder.run("against vLLM's kernels", against_upstream(_DEVICE))
+@pytest.fixture(scope="module")
+def samples(request: pytest.FixtureRequest) -> Samples:
+    return Samples(request.getfixturevalue("device"))
 
 
-def _time(races: Iterable[benchmark.Race]) -> Check:
+def _time(races: Iterable[benchmark.Race], found: Found) -> None:
     for title, work, contenders in races:
         replays = {
             name: benchmark.capture(call, benchmark.CALLS_PER_GRAPH).replay
@@ -52,13 +29,15 @@ def _time(races: Iterable[benchmark.Race]) -> Check:
         seconds = interleave(replays, 5, torch.cuda.synchronize)
         ours = seconds.pop("ours")
         rates = [benchmark.CALLS_PER_GRAPH * work / each / 1e12 for each in ours]
-        yield Figure.of(title, rates, "TFLOP/s")
+        found.figure(title, rates, "TFLOP/s")
         for name, theirs in seconds.items():
-            yield Figure.of(f"{title}: ours / {name}", ratios(theirs, ours), "x")
+            found.figure(f"{title}: ours / {name}", ratios(theirs, ours), "x")
 
 
-def time(order: Order, recorder: Recorder) -> None:
-    if recorder.run("load", _load(order)):
-        samples = checks.Samples(_DEVICE)
-        recorder.run("dense", _time(benchmark.dense_races(samples, with_vllm=True)))
-        recorder.run("MoE", _time(benchmark.moe_races(samples, with_vllm=True)))
+def time_dense(samples: Samples, found: Found) -> None:
+    _time(benchmark.dense_races(samples, with_vllm=True), found)
+
+
+@pytest.mark.title("MoE")
+def time_moe(samples: Samples, found: Found) -> None:
+    _time(benchmark.moe_races(samples, with_vllm=True), found)

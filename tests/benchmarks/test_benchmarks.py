@@ -1,28 +1,17 @@
 """The benchmarks measure the right thing. No test here looks at a time."""
 
-import os
-import subprocess
-import sys
-
 import pytest
+import torch
 
+from benchmarks.kernels import KernelBenchmark
 from tests.support import checks
-from tests.support.data import ROOT
 from tests.support.oracle import Oracle
-from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
+from tests.support.server import INSPECTED, ONE_PROCESS, Server
 
 
-def test_the_gpu_check_runs_under_the_interpreter(tmp_path):
-    command = [sys.executable, ROOT / "benchmarks/gpu_check.py"]
-    done = subprocess.run(
-        command,
-        cwd=tmp_path,
-        env=os.environ | INTERPRETED,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.count("\nok ") == 43
+def test_each_kernel_is_timed_against_its_baseline(capsys):
+    KernelBenchmark(torch.device("cpu"), shrink=256).run()
+    assert capsys.readouterr().out.count("speed-up") == 5
 
 
 @pytest.mark.slow

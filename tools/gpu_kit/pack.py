@@ -38,7 +38,14 @@ _LIBRARIES = (
     _FLASH_ATTENTION,
 )
 _UNUSED_FOLDERS = ("csrc", "vllm/third_party/deep_gemm", "vllm/third_party/fmha_sm100")
-_CHECK = ("benchmarks", "tests", "tools", "upstream.toml", ":!benchmarks/recordings")
+_CHECK = (
+    "benchmarks",
+    "tests",
+    "tools",
+    "pyproject.toml",
+    "upstream.toml",
+    ":!benchmarks/recordings",
+)
 # A file of the kit, a text in it, and what the machine's older packages need instead.
 EDITS = (
     (

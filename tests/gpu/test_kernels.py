@@ -1,42 +1,48 @@
-"""Check the Triton kernels on a GPU, and time PoC's: `python benchmarks/gpu_check.py`.
-
-It needs only torch, numpy and triton, and exits with 1 if any check fails.
-`make gpu-check` runs the same checks, and the engine's too.
-"""
+"""Each kernel against its twin, at the network's sizes."""
 
 import os
-import sys
-import types
-from collections.abc import Iterator
-from itertools import chain
-from pathlib import Path
 
+import pytest
 import torch
 
-# Take our packages from this checkout, whether or not a vLLM is installed.
-ROOT = Path(__file__).resolve().parent.parent
-if __name__ == "__main__":
-    sys.path[0] = str(ROOT)
-    sys.modules["vllm"] = types.ModuleType("vllm")
-    sys.modules["vllm"].__path__ = [str(ROOT / "vllm")]
+from vllm.perturb import kernels as perturb
+from vllm.perturb.kernels import blocks, segments, sign_twins, signs
+from vllm.perturb.kernels import twins as perturb_twins
+from vllm.poc.chain import load_codebook
+from vllm.poc.gpu_random import direction, mix, pick
+from vllm.poc.kernels import Kernels, twins
+from vllm.poc.spans import input_spans
+from vllm.replay import kernels as noise
+from vllm.replay.kernels import twins as noise_twins
 
-from benchmarks.kernels import KernelBenchmark  # noqa: E402
-from vllm.perturb import kernels as perturb  # noqa: E402
-from vllm.perturb.kernels import blocks, segments, sign_twins, signs  # noqa: E402
-from vllm.perturb.kernels import twins as perturb_twins  # noqa: E402
-from vllm.poc.chain import load_codebook  # noqa: E402
-from vllm.poc.gpu_random import direction, mix, pick  # noqa: E402
-from vllm.poc.kernels import Kernels, twins  # noqa: E402
-from vllm.poc.spans import input_spans  # noqa: E402
-from vllm.replay import kernels as noise  # noqa: E402
-from vllm.replay.kernels import twins as noise_twins  # noqa: E402
+pytestmark = pytest.mark.gpu(case="kernels")
 
-Checks = Iterator[tuple[str, bool]]
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# Triton's interpreter is too slow for the real sizes.
+SHRINK = 256 if os.environ.get("TRITON_INTERPRET") == "1" else 1
+ROWS = 512 // SHRINK
 
 
-def check_inputs(kernels: Kernels, device: torch.device, size: int) -> Checks:
+@pytest.fixture
+def device(order):
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # The twins share the cores with every other case.
+    return torch.device("cuda" if order.machine.has_gpu else "cpu")
+
+
+@pytest.fixture
+def kernels(device):
+    return Kernels.for_device(device)
+
+
+def _need_cuda(device):
+    if device.type != "cuda":
+        pytest.skip("only CUDA gives this")
+
+
+def test_inputs(kernels, device, found):
     """The twins run on the host, which does not depend on the GPU at hand."""
+    size = 1024 * 4096 // SHRINK + 1
     for seeds in ([2**32 - 1], list(range(8))):
         for begin, end in [(0, size), (size // 3, size - 5)]:
             name = f"inputs [{begin}, {end}) from {len(seeds)} seeds"
@@ -49,23 +55,24 @@ def check_inputs(kernels: Kernels, device: torch.device, size: int) -> Checks:
             for out in outs:
                 kernels.fill_normal(out, spans)
             error = float((outs[0].cpu() - twin).abs().max())
-            yield f"{name}: largest error {error:.1e}", error <= 2e-6
-            yield (
+            found(f"{name}: largest error {error:.1e}", error <= 2e-6)
+            found(
                 f"{name}: 16-bit casts",
                 all(o.equal(outs[0].to(o.dtype)) for o in outs),
             )
 
 
-def check_decode_inputs(kernels: Kernels, device: torch.device, count: int) -> Checks:
+def test_decode_inputs(kernels, device, found):
+    count = ROWS
     rows, seeds = torch.randperm(count), torch.randint(2**32, (count,))
     twin, ours = torch.zeros(count, 3072), torch.zeros(count, 3072, device=device)
     twins.fill_rows(twin, rows, seeds)
     kernels.fill_rows(ours, rows.to(device), seeds.to(device))
     error = float((ours.cpu() - twin).abs().max())
-    yield f"{count} decode inputs: largest error {error:.1e}", error <= 2e-6
+    found(f"{count} decode inputs: largest error {error:.1e}", error <= 2e-6)
 
 
-def _run_step(kernels: Kernels, device: torch.device, count: int) -> list[torch.Tensor]:
+def _run_step(kernels, device, count):
     """Each of a step's kernels at MiniMax's sizes, on fixed inputs."""
     rng = torch.Generator().manual_seed(count)
     slots = torch.arange(count)
@@ -84,21 +91,25 @@ def _run_step(kernels: Kernels, device: torch.device, count: int) -> list[torch.
     return [x.cpu() for x in (embeddings, ids, routes, logits, vectors, margins)]
 
 
-def check_step(kernels: Kernels, device: torch.device, count: int) -> Checks:
+def test_a_step(kernels, device, found):
+    count = ROWS
     names = "embeddings", "token ids", "routes", "logits", "vectors", "margins"
     ours = _run_step(kernels, device, count)
     expected = _run_step(Kernels(twins, "twins"), torch.device("cpu"), count)
     for name, mine, twin in zip(names, ours, expected, strict=True):
         error = float((mine.double() - twin.double()).abs().max())
-        yield f"a step's {name}, {count} rows: largest error {error:.1e}", error <= 1e-5
+        found(
+            f"a step's {name}, {count} rows: largest error {error:.1e}", error <= 1e-5
+        )
 
 
-def check_weight_noise(device: torch.device, rows: int) -> Checks:
+def test_weight_noise(device, found):
+    rows = ROWS
     block = blocks.Block(rows, 1001, 0, 1001, 1, blocks.name_key("weight"), 3, 2002)
     block = block._replace(col_shift=7)
     scales = torch.rand(8) + 0.1
 
-    def noisy(kernel: perturb.Backend, base: torch.Tensor) -> torch.Tensor:
+    def noisy(kernel, base):
         out = base.clone()
         terms = blocks.Noise([(2**64 - 1, 0.5), (7, -0.01)], base.device)
         kernel(out, base, blocks.Layout(base, [block], scales), terms)
@@ -108,21 +119,22 @@ def check_weight_noise(device: torch.device, rows: int) -> Checks:
         base = torch.randn(rows, 1001).to(dtype)
         ours = noisy(perturb.Kernel.for_device(device), base.to(device))
         same = ours.equal(noisy(perturb_twins.perturb, base))
-        yield f"weight noise {rows} x 1001 {dtype}: bit for bit", same
+        found(f"weight noise {rows} x 1001 {dtype}: bit for bit", same)
 
 
-def check_signs(device: torch.device) -> Checks:
+def test_signs(device, found):
     keys = torch.tensor([[-1, 0], [42, 63], [7, 1]])
     kernels, name = signs.SignKernels.for_device(device), blocks.name_key("weight")
     ours = kernels.signs(keys.to(device), name, 1, 77, 3072).cpu()
-    yield (
+    found(
         "low-rank signs: bit for bit",
         ours.equal(sign_twins.signs(keys, name, 1, 77, 3072)),
     )
 
 
-def check_members(device: torch.device, width: int) -> Checks:
+def test_members(device, found):
     """A fused layer's two segments, of three experts. The third token is the base's."""
+    width = 3072 // SHRINK
     name = blocks.name_key("weight")
     layers = [
         [
@@ -137,7 +149,7 @@ def check_members(device: torch.device, width: int) -> Checks:
     members = [(2**64 - 1, 0.02), (7, -0.02), (0, 0.0), (7, 0.01)]
     experts = torch.tensor([[0, 2], [1, -1], [0, 1], [2, 1]])
     # Rows of the input and the output, the rank, and each token's experts and gates.
-    kinds: dict[str, tuple[int, int, int, list[torch.Tensor]]] = {
+    kinds = {
         "a dense layer": (4, 4, 1, []),
         "experts' first product": (4, 8, 3, [experts]),
         "experts' second product": (8, 8, 1, [experts, torch.rand(4, 2)]),
@@ -159,10 +171,11 @@ def check_members(device: torch.device, width: int) -> Checks:
             sign_twins.add_members(twin, x, table, tokens, rank, *routing)
             # The order of a sum is free, so the last place may differ.
             close = torch.allclose(ours.cpu(), twin, torch.finfo(dtype).eps, 3e-5)
-            yield f"members in {kind}, {dtype}: the twin's, to rounding", close
+            found(f"members in {kind}, {dtype}: the twin's, to rounding", close)
 
 
-def check_reflection(kernels: Kernels, device: torch.device, rows: int) -> Checks:
+def test_reflection(kernels, device, found):
+    rows = ROWS
     for width in (261, 576, 3072, 4096, 7168):
         for dtype in DTYPES:
             x = (torch.randn(rows, width) * torch.randn(width).exp()).to(dtype)
@@ -170,10 +183,11 @@ def check_reflection(kernels: Kernels, device: torch.device, rows: int) -> Check
             twin = torch.empty_like(x)
             twins.reflect(twin, x, v)
             ours = kernels.reflect(x.to(device), v.to(device)).cpu()
-            yield f"reflection {rows} x {width} {dtype}: bit for bit", ours.equal(twin)
+            found(f"reflection {rows} x {width} {dtype}: bit for bit", ours.equal(twin))
 
 
-def check_pick(device: torch.device) -> Checks:
+def test_pick(device, found):
+    _need_cuda(device)
     for width in (576, 1024, 3072, 4096, 7168):
         seeds = torch.randint(2**32, (64,), device=device)
         scores = mix(torch.arange(width, device=device), seeds[:, None])
@@ -184,11 +198,12 @@ def check_pick(device: torch.device) -> Checks:
                 [(-row).topk(k, sorted=False).indices for row in scores]
             )
             name = f"pick {k} of {width}: the order of topk(sorted=False)"
-            yield name, ours.equal(batched) and ours.equal(alone)
+            found(name, ours.equal(batched) and ours.equal(alone))
 
 
-def check_draws(device: torch.device, vocab_size: int) -> Checks:
+def test_sampling(device, found):
     """The last request is greedy."""
+    vocab_size = 200_064 // SHRINK
     requests = noise_twins.Requests(
         torch.tensor([0, 2**63 - 1, 7]),
         torch.tensor([0.7, 1, 0]),
@@ -201,11 +216,13 @@ def check_draws(device: torch.device, vocab_size: int) -> Checks:
         inputs = (each.to(device) for each in (logits, *rows))
         ours = noise.for_device(device).draw(*inputs, there).cpu()
         same = ours.equal(noise_twins.draw(logits, *rows, requests))
-        yield f"12 tokens drawn from {vocab_size} {dtype} logits: the twin's", same
+        found(f"12 tokens drawn from {vocab_size} {dtype} logits: the twin's", same)
 
 
-def check_exponentials(device: torch.device) -> Checks:
+@pytest.mark.title("exponential_")
+def test_exponentials(device, found):
     """The network's noise is defined as what torch draws with a thread per token."""
+    _need_cuda(device)
     card = torch.cuda.get_device_properties(device)
     threads = card.multi_processor_count * card.max_threads_per_multi_processor
     size = min(200_064, threads)
@@ -220,45 +237,4 @@ def check_exponentials(device: torch.device) -> Checks:
         # torch's logarithm is approximate, by about 2**-21 near 1.
         error = float(((ours - theirs).abs() / (1 + theirs)).max())
         name = f"the sampler's noise for seed {seed}, against torch's exponential_"
-        yield f"{name}: largest error {error:.1e}", error <= 1e-6
-
-
-def every_check(device: torch.device, shrink: int = 1) -> dict[str, Checks]:
-    """`shrink` divides the sizes, for Triton's interpreter."""
-    torch.manual_seed(0)
-    kernels, rows = Kernels.for_device(device), 512 // shrink
-    checks = {
-        "inputs": check_inputs(kernels, device, 1024 * 4096 // shrink + 1),
-        "reflection": check_reflection(kernels, device, rows),
-        "decode inputs": check_decode_inputs(kernels, device, rows),
-        "a step": check_step(kernels, device, rows),
-        "weight noise": check_weight_noise(device, rows),
-        "signs": check_signs(device),
-        "members": check_members(device, 3072 // shrink),
-        "sampling": check_draws(device, 200_064 // shrink),
-    }
-    if device.type == "cuda":
-        checks["pick"] = check_pick(device)
-        checks["exponential_"] = check_exponentials(device)
-    return checks
-
-
-def main() -> None:
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    if not (interpreted or torch.cuda.is_available()):
-        sys.exit("No CUDA GPU. TRITON_INTERPRET=1 tries this script at small sizes.")
-    device, shrink = (
-        (torch.device("cpu"), 256) if interpreted else (torch.device("cuda"), 1)
-    )
-    print("Triton's interpreter" if interpreted else torch.cuda.get_device_name())
-    checks = [*chain.from_iterable(every_check(device, shrink).values())]
-    if interpreted:
-        print("skip  the pick's order and exponential_, which only CUDA gives")
-    for name, passed in checks:
-        print("ok   " if passed else "FAIL ", name)
-    KernelBenchmark(device, shrink).run()
-    sys.exit(not all(passed for _, passed in checks))
-
-
-if __name__ == "__main__":
-    main()
+        found(f"{name}: largest error {error:.1e}", error <= 1e-6)

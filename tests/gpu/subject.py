@@ -1,18 +1,17 @@
 """A running server, beside what it should answer."""
 
-from collections.abc import Iterable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from benchmarks.gpu.models import Limits, Tensors, oracle_of
-from benchmarks.gpu.results import Finding, at_most
+from tests.gpu.models import Limits, Tensors
+from tests.gpu.plugin import Found
 from tests.support.checks import PROMPT
-from tests.support.client import CHALLENGE
+from tests.support.client import CHALLENGE, Client
 from tests.support.oracle import Oracle, worst_distance
 from tests.support.server import Server
 
-Artifacts = list[dict[str, Any]]
 # As many as a server has sequence slots, so that they push every nonce out.
 PROMPTS = [[*PROMPT, index] for index in range(4)]
 
@@ -45,18 +44,19 @@ class Answer(NamedTuple):
         return float(errors.max())
 
 
+@dataclass
 class Subject:
-    def __init__(
-        self, server: Server, tensors: Tensors, limits: Limits, is_null: bool = False
-    ) -> None:
-        """`tensors` are the checkpoint's. `is_null` is true on the null GPU."""
-        self.is_null = is_null
-        self.server, self.tensors, self.limits = server, tensors, limits
-        self.oracle = oracle_of(server.model, tensors)
+    server: Server
+    tensors: Tensors
+    """The checkpoint's, which the oracle has too."""
+    oracle: Oracle
+    limits: Limits
+    without_poc: Client | None = None
+    has_graphs: bool = False
+    is_null: bool = False
+    found: Found | None = None
 
-    def greedy(
-        self, prompts: list[list[int]], max_tokens: int = 8, **fields: Any
-    ) -> list[Answer]:
+    def greedy(self, prompts, max_tokens=8, **fields):
         body = self.server.completion(prompts, max_tokens, logprobs=0, **fields)
         choices = self.server.ok("/v1/completions", body)["choices"]
         assert all(len(choice["token_ids"]) == max_tokens for choice in choices)
@@ -65,19 +65,24 @@ class Subject:
             for prompt, c in zip(prompts, choices, strict=True)
         ]
 
-    def logprobs(
-        self, title: str, answers: Iterable[Answer], oracle: Oracle | None = None
-    ) -> Finding:
+    def logprobs(self, title, answers, oracle=None):
         errors = (answer.error(oracle or self.oracle) for answer in answers)
-        return at_most(f"logprobs of {title}", errors, self.limits.logprob)
+        self.found.at_most(f"logprobs of {title}", errors, self.limits.logprob)
 
-    def vectors(self, title: str, artifacts: Artifacts, **challenge: Any) -> Finding:
+    def moved(self, answers):
+        """Otherwise a server that added no noise might pass."""
+        error = max(answer.error(self.oracle) for answer in answers)
+        limit = self.limits.logprob
+        text = f"their error against the base: {error:.2g}, which must exceed {limit}"
+        self.found(text, error > limit)
+
+    def vectors(self, title, artifacts, **challenge):
         nonces = [artifact["nonce"] for artifact in artifacts]
         expected = self.oracle.artifacts(nonces, **CHALLENGE | challenge)
         distance = worst_distance(artifacts, expected)
-        return at_most(f"distance of {title}", [distance], self.limits.vector)
+        self.found.at_most(f"distance of {title}", [distance], self.limits.vector)
 
-    def worst_margins(self, artifacts: Artifacts, **challenge: Any) -> list[float]:
+    def worst_margins(self, artifacts, **challenge):
         """Each trajectory's largest margin under the oracle."""
         worst = []
         for artifact in artifacts:
@@ -87,6 +92,6 @@ class Subject:
             worst.append(max(self.oracle.chain(artifact["nonce"], **given)[1]))
         return worst
 
-    def points(self, title: str, artifacts: Artifacts, **challenge: Any) -> Finding:
+    def points(self, title, artifacts, **challenge):
         margins = self.worst_margins(artifacts, **challenge)
-        return at_most(f"margin of {title}", margins, self.limits.margin)
+        self.found.at_most(f"margin of {title}", margins, self.limits.margin)
