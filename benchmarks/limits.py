@@ -50,6 +50,10 @@ SHALLOW = {
     "sliding_window": 32,
     "max_position_embeddings": LONGEST_CONTEXT,
 }
+OPTIONAL_ROUTES = {
+    "VLLM_ENABLE_RESPONSES_API_STORE": "1",
+    "VLLM_ENABLE_COHERE_API": "1",
+}
 LONG_FLAGS = [
     "--enable-replay",
     "--enable-tinker",
@@ -189,9 +193,15 @@ def logprobs_cases(server: Server) -> Iterator[Case]:
     text = {"prompt": "Hello", "max_tokens": 1000, "logprobs": 20, "ignore_eos": True}
     yield "16 texts of 1,000", COMPLETIONS, [text | {"n": 16}]
     response = {"input": "Hello", "max_output_tokens": 4000, "ignore_eos": True}
+    response["store"] = False
     response |= {"include": ["message.output_text.logprobs"], "top_logprobs": 20}
     yield "response 4,000, top 20", "/v1/responses", [response]
     yield "  streamed", "/v1/responses", [response | {"stream": True}]
+    stored = response | {"store": True, "max_output_tokens": 16_000}
+    yield "stored response 16,000", "/v1/responses", [stored]
+    cohere = {"model": server.model, "messages": _chat(1, 0)["messages"]}
+    cohere |= {"max_tokens": 16_000, "logprobs": True, "temperature": 0}
+    yield "Cohere, up to 16,000", "/cohere/v2/chat", [cohere]
     sample = {
         "prompt": {"chunks": [{"tokens": [5]}]},
         "sampling_params": {"max_tokens": 1000, "stop": []},
@@ -270,7 +280,7 @@ def run(names: list[str], folder: Path) -> Iterator[float]:
     """The hold of each case in those groups."""
     for groups, changes, flags, env in [
         (BODIES, {}, FLAGS, PROMPT_FREES),
-        (REPLIES, SHALLOW, LONG_FLAGS, {}),
+        (REPLIES, SHALLOW, LONG_FLAGS, OPTIONAL_ROUTES),
     ]:
         if not (chosen := [groups[name] for name in names if name in groups]):
             continue

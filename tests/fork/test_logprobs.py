@@ -3,15 +3,23 @@
 import asyncio
 import json
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from pydantic_core import to_json
 
 from tests.support import tiny_models
+from vllm.entrypoints.openai.responses import context as contexts
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.fork import pace
 from vllm.fork.logprobs import deferred
+from vllm.fork.logprobs.responses import Responses
 from vllm.fork.logprobs.rows import Processor, Rows
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 from vllm.sampling_params import SamplingParams
 from vllm.v1.engine.logprobs import LogprobsProcessor
 
@@ -68,7 +76,7 @@ def test_many_writers_share_one_slice_of_each_pass_of_the_loop(monkeypatch):
         return list(range(block.start, block.stop))
 
     async def write():
-        return b"".join([piece async for piece in deferred.array(NUM_TOKENS, items)])
+        return b"".join([piece async for piece in deferred.Array(NUM_TOKENS, items)])
 
     async def main():
         writers, holds = asyncio.gather(*(write() for _ in range(20))), []
@@ -155,3 +163,48 @@ def test_every_route_scores_a_prompt_alike(served):
     body = {"token_ids": ids, "sampling_params": params}
     reply = served.ok("/inference/v1/generate", body)
     assert reply["prompt_logprobs"] == close_to(expected)
+
+
+def test_harmonys_context_decodes_nothing_until_the_reply_is_written(monkeypatch):
+    """Harmony's vocabulary is not at hand, so the parser takes every token for text."""
+    plain = SimpleNamespace(is_special_token=lambda token: False)
+    monkeypatch.setattr(contexts, "get_encoding", lambda: plain)
+    tokenizer, rng = tiny_models.tokenizer(), np.random.default_rng(0)
+    ids = rng.permuted(np.tile(np.arange(32, 90), (NUM_TOKENS, 1)), axis=1)[:, :4]
+    arrays = ids, -rng.random(ids.shape, np.float32), np.ones(NUM_TOKENS, int), None
+    request = ResponsesRequest(
+        input="Hi", include=["message.output_text.logprobs"], top_logprobs=3
+    )
+    message = object()
+    segments = [Segment("final", None, "a", None, i) for i in range(NUM_TOKENS)]
+    parser = Mock(
+        HarmonyParser,
+        process_chunk=lambda _: ChunkResult(list(segments), 0),
+        flush=lambda: [Segment("final", None, "", message)],
+    )
+
+    def made_by(kind):
+        handler, params = object.__new__(kind), SamplingParams(logprobs=3)
+        handler.return_tokens_as_token_ids = False
+        context = contexts.HarmonyContext([], [], None, response_parser=parser)
+        if kind is Responses:
+            handler._prepare(request, params, context)
+        rows = Processor.from_new_request(
+            tokenizer, SimpleNamespace(sampling_params=params)
+        )
+        rows._update_sample_logprobs(arrays)
+        choice = CompletionOutput(0, "", ids[:, 0].tolist(), 0, rows.logprobs, None)
+        context.append_output(RequestOutput("id", None, [1], None, [choice], True))
+        entries = context.logprobs_by_message[id(message)]
+        return handler._create_harmony_logprobs(entries, request, tokenizer)
+
+    async def written():
+        with deferred.deferring() as parts:
+            with monkeypatch.context() as patch:
+                patch.delattr(Rows, "_decode")
+                stand_in = to_json(made_by(Responses))
+            return b"".join([piece async for piece in parts.filled(stand_in)])
+
+    expected = to_json(made_by(OpenAIServingResponses))
+    assert len(json.loads(expected)) == NUM_TOKENS
+    assert asyncio.run(written()) == expected

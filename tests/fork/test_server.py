@@ -131,7 +131,7 @@ def test_a_perturbation_has_a_body_limit(served):
 def managed(tiny_model):
     env = PROFILE | INSPECTED | ONE_PROCESS | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     flags = "--enable-perturb", "--served-model-name=name"
-    env |= {"VLLM_API_KEY": ""}
+    env |= {"VLLM_API_KEY": "", "VLLM_ENABLE_COHERE_API": "1"}
     with Server(tiny_model("qwen3"), *flags, env=env, host=None) as server:
         server.model = "name"
         yield server
@@ -162,6 +162,50 @@ def test_the_profile_guesses_a_replays_mode_and_names_it(managed, top, mode):
     assert reply["logprobs_mode"] == f"{mode}_logprobs"
     first = reply["choices"][0]["logprobs"]["content"][0]
     assert (first["logprob"] == -9999) == (mode == "processed")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("background", [False, True])
+def test_a_stored_response_has_its_logprobs_each_time(managed, background, stream):
+    def logprobs(response):
+        found = response["output"][0]["content"][0]["logprobs"]
+        return [(each["token"], len(each["top_logprobs"])) for each in found]
+
+    def last_of(reply):
+        return json.loads(reply.text.rpartition("data: ")[2])["response"]
+
+    body = {"input": "Hello", "max_output_tokens": 20, "top_logprobs": 3}
+    body |= {"temperature": 0, "include": ["message.output_text.logprobs"]}
+    body["logit_bias"] = dict.fromkeys(range(32, 90), 50)
+    expected = logprobs(managed.ok("/v1/responses", body | {"store": False}))
+    assert len(expected) == 20
+    body |= {"background": background, "stream": stream}
+    reply = managed.post("/v1/responses", body)
+    first = last_of(reply) if stream else reply.json()
+    path = f"/v1/responses/{first['id']}"
+    wait_until(lambda: managed.get(path).json()["output"])
+    assert logprobs(managed.get(path).json()) == expected
+    if stream or not background:
+        assert logprobs(first) == expected
+    if stream and background:
+        assert logprobs(last_of(managed.get(f"{path}?stream=true"))) == expected
+    whole = {"background": False, "stream": False}
+    managed.ok("/v1/responses", {"previous_response_id": first["id"]} | body | whole)
+
+
+def test_coheres_logprobs_are_chats(managed):
+    body = {"model": "name", "messages": MESSAGES, "max_tokens": 20, "temperature": 0}
+    body |= {"logprobs": True}
+    [choice] = managed.ok(CHAT, body | {"return_token_ids": True})["choices"]
+    found = managed.ok("/cohere/v2/chat", body)["logprobs"]
+    assert [each["token_ids"] for each in found] == [[i] for i in choice["token_ids"]]
+    assert [each["logprobs"][0] for each in found] == pytest.approx(
+        [each["logprob"] for each in choice["logprobs"]["content"]], abs=1e-4
+    )
+    assert len(found) > 4
+    assert (
+        "message-end" in managed.post("/cohere/v2/chat", body | {"stream": True}).text
+    )
 
 
 def test_the_profile_serves_what_the_gateway_passes(managed):

@@ -5,9 +5,10 @@ which no client can guess, and by which the middleware finds it in the finished 
 """
 
 import secrets
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from itertools import count
 from typing import Any, TypeVar
 
@@ -20,12 +21,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vllm.fork import pace
 
 T = TypeVar("T")
-Writer = AsyncIterator[bytes]
+Writer = AsyncIterable[bytes]
 """Yields one JSON value in pieces."""
 
 BLOCK = 8
 """The positions that are written at a time."""
 _PATHS = (
+    "/cohere/v2/chat",
     "/inference/v1/generate",
     "/invocations",
     "/v1/chat/completions",
@@ -33,29 +35,44 @@ _PATHS = (
     "/v1/completions",
     "/v1/responses",
 )
+_STORED = "/v1/responses/"
 _MESSAGE_BYTES = 1 << 20
 _INDEX_DIGITS = 12
+
+
+class _Shelf:
+    """The keys of one server, and the parts of the replies that it stores."""
+
+    def __init__(self) -> None:
+        self.prefix = str(10**24 + secrets.randbelow(10**24))
+        self.indexes = count()
+        self.kept: dict[bytes, tuple[bytes, Writer]] = {}
 
 
 class _Parts:
     """Those of one reply that are not written yet."""
 
-    def __init__(self) -> None:
-        self._prefix = str(10**24 + secrets.randbelow(10**24))
-        self._indexes = count()
-        self.waiting: dict[bytes, tuple[bytes, Writer]] = {}
+    def __init__(self, shelf: _Shelf) -> None:
+        self._shelf = shelf
+        self._waiting: dict[bytes, tuple[bytes, Writer]] = {}
+        self.uses_shelf = False
+
+    @property
+    def may_be_needed(self) -> bool:
+        return bool(self._waiting or (self.uses_shelf and self._shelf.kept))
 
     def add(self, make: Callable[[int], T], writer: Writer) -> T:
-        key = f"{self._prefix}{next(self._indexes):0{_INDEX_DIGITS}}"
+        key = f"{self._shelf.prefix}{next(self._shelf.indexes):0{_INDEX_DIGITS}}"
         stand_in = make(int(key))
-        self.waiting[key.encode()] = to_json(stand_in), writer
+        place = self._shelf.kept if self.uses_shelf else self._waiting
+        place[key.encode()] = to_json(stand_in), writer
         return stand_in
 
     async def filled(self, text: bytes) -> AsyncIterator[bytes]:
-        done, prefix = 0, self._prefix.encode()
+        done, prefix = 0, self._shelf.prefix.encode()
         while (found := text.find(prefix, done)) >= 0:
             key = text[found : found + len(prefix) + _INDEX_DIGITS]
-            stand_in, writer = self.waiting.pop(key)
+            stand_in, writer = self._waiting.pop(key, None) or self._shelf.kept[key]
             start = found - stand_in.index(key)
             assert text.startswith(stand_in, start)
             yield text[done:start]
@@ -69,8 +86,8 @@ _parts: ContextVar[_Parts | None] = ContextVar("deferred_parts", default=None)
 
 
 @contextmanager
-def deferring() -> Iterator[_Parts]:
-    token = _parts.set(parts := _Parts())
+def deferring(shelf: _Shelf | None = None) -> Iterator[_Parts]:
+    token = _parts.set(parts := _Parts(shelf or _Shelf()))
     try:
         yield parts
     finally:
@@ -82,6 +99,12 @@ def is_on() -> bool:
     return _parts.get() is not None
 
 
+def keep() -> None:
+    """This reply is stored, so its parts must be arrays, which can be written again."""
+    if (parts := _parts.get()) is not None:
+        parts.uses_shelf = True
+
+
 def later(make: Callable[[int], T], writer: Writer) -> T:
     """`make(key)`, whose JSON must hold the key, and will give way to the writer's."""
     parts = _parts.get()
@@ -89,11 +112,16 @@ def later(make: Callable[[int], T], writer: Writer) -> T:
     return parts.add(make, writer)
 
 
-async def array(length: int, items: Callable[[slice], Sequence[Any]]) -> Writer:
-    yield b"["
-    async for block in pace.blocks(length, BLOCK):
-        yield b"," * bool(block.start) + to_json(items(block))[1:-1]
-    yield b"]"
+@dataclass(frozen=True)
+class Array:
+    length: int
+    items: Callable[[slice], Sequence[Any]]
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        yield b"["
+        async for block in pace.blocks(self.length, BLOCK):
+            yield b"," * bool(block.start) + to_json(self.items(block))[1:-1]
+        yield b"]"
 
 
 class _Reply:
@@ -104,7 +132,7 @@ class _Reply:
         self._bodies = [bytearray()]
 
     async def send(self, message: Message) -> None:
-        if self._start is None and not self._parts.waiting:
+        if self._start is None and not self._parts.may_be_needed:
             return await self._send(message)
         if message["type"] == "http.response.start":
             if "content-length" not in MutableHeaders(scope=message):
@@ -137,10 +165,13 @@ class _Reply:
 class DeferredParts:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._shelf = _Shelf()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or get_route_path(scope) not in _PATHS:
+        path = get_route_path(scope) if scope["type"] == "http" else ""
+        if path not in _PATHS and not path.startswith(_STORED):
             return await self._app(scope, receive, send)
-        with deferring() as parts:
+        with deferring(self._shelf) as parts:
+            parts.uses_shelf = path.startswith(_STORED)
             reply = _Reply(parts, Request(scope, receive), send)
             await self._app(scope, receive, reply.send)

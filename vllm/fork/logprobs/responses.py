@@ -1,7 +1,4 @@
-"""The handler of /v1/responses, with deferred logprobs.
-
-A server that stores responses keeps their logprobs as objects, so it defers none.
-"""
+"""The handler of /v1/responses, with deferred logprobs."""
 
 from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
@@ -10,11 +7,11 @@ from typing import Any
 
 from openai.types.responses.response_output_text import Logprob
 
-from vllm.entrypoints.openai.responses.context import SimpleContext
+from vllm.entrypoints.openai.responses.context import HarmonyContext, SimpleContext
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.streaming_events import _to_stream_logprobs
 from vllm.fork import responses
-from vllm.fork.logprobs import deferred, stand_ins
+from vllm.fork.logprobs import deferred, harmony, stand_ins
 from vllm.fork.logprobs.rows import Rows
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import SamplingParams
@@ -26,14 +23,6 @@ def _stand_in(key: int) -> list[Logprob]:
 
 def _delta_stand_in(key: int) -> list[Any]:
     return _to_stream_logprobs(_stand_in(key))
-
-
-def _listed(
-    length: int, items: Callable[[slice], list[Any]], make: Callable[[int], list[Any]]
-) -> list[Any]:
-    if length <= stand_ins.FEW:
-        return items(slice(length))
-    return deferred.later(make, deferred.array(length, items))
 
 
 class _Unkept(list[Any]):
@@ -72,7 +61,7 @@ class _Messages:
         def items(block: slice) -> list[Any]:
             return _to_stream_logprobs(self._create(token_ids[block], rows[block]))
 
-        event.logprobs = _listed(len(token_ids), items, _delta_stand_in)
+        event.logprobs = stand_ins.listed(len(token_ids), items, _delta_stand_in)
 
     def _fill_parts(self, item_id: str, parts: Any) -> None:
         if token_ids := self._token_ids.get(item_id):
@@ -83,29 +72,48 @@ class _Messages:
                 return self._create(token_ids[block], rows)
 
             for part in parts:
-                part.logprobs = _listed(len(token_ids), items, _stand_in)
+                part.logprobs = stand_ins.listed(len(token_ids), items, _stand_in)
 
 
 class Responses(responses.Responses):
-    def _defers(self, request: ResponsesRequest, context: Any) -> bool:
-        return (
-            deferred.is_on()
-            and not self.enable_store
-            and isinstance(context, SimpleContext)
-            and request.is_include_output_logprobs()
-        )
+    async def create_responses(self, request: ResponsesRequest, *args: Any) -> Any:  # type: ignore[override]
+        if self.enable_store and request.store:
+            deferred.keep()
+        return await super().create_responses(request, *args)
+
+    def _prepare(
+        self, request: ResponsesRequest, params: SamplingParams, context: Any
+    ) -> bool:
+        """Call it before the first output. True if the context will keep none."""
+        if not (deferred.is_on() and request.is_include_output_logprobs()):
+            return False
+        if isinstance(context, HarmonyContext):
+            harmony.read_lazily(context, params)
+        if is_simple := isinstance(context, SimpleContext):
+            context._accumulated_logprobs = _Unkept()
+        return is_simple
 
     def _create_response_logprobs(
         self, token_ids: Sequence[int], logprobs: Any, *args: Any, **kwargs: Any
     ) -> list[Logprob]:
         create = super()._create_response_logprobs
-        if self.enable_store or not isinstance(logprobs, Rows):
+        if not isinstance(logprobs, Rows):
             return create(token_ids, logprobs, *args, **kwargs)
 
         def items(block: slice) -> list[Logprob]:
             return create(token_ids[block], logprobs[block], *args, **kwargs)
 
-        return _listed(len(token_ids), items, _stand_in)
+        return stand_ins.listed(len(token_ids), items, _stand_in)
+
+    def _create_harmony_logprobs(self, entries: Any, *args: Any) -> Any:  # type: ignore[override]
+        create = super()._create_harmony_logprobs
+
+        def items(block: slice) -> Any:
+            return create(harmony.decoded(entries[block]), *args)
+
+        if isinstance(entries, harmony.Message):
+            return stand_ins.listed(len(entries), items, _stand_in)
+        return items(slice(None))
 
     async def responses_full_generator(
         self,
@@ -116,8 +124,7 @@ class Responses(responses.Responses):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if self._defers(request, context):
-            context._accumulated_logprobs = _Unkept()
+        self._prepare(request, sampling_params, context)
         return await super().responses_full_generator(
             request, sampling_params, result_generator, context, *args, **kwargs
         )
@@ -133,17 +140,16 @@ class Responses(responses.Responses):
         *args: Any,
     ) -> AsyncGenerator[Any, None]:
         messages = None
-        if self._defers(request, context):
-            context._accumulated_logprobs = _Unkept()
-            # Upstream hides the logprobs along with the reasoning.
-            if request.include_reasoning or context.response_parser is None:
-                create = partial(
-                    super()._create_response_logprobs,
-                    tokenizer=tokenizer,
-                    top_logprobs=request.top_logprobs,
-                )
-                messages = _Messages(create)
-                request = request.model_copy(update={"include": None})
+        is_unkept = self._prepare(request, sampling_params, context)
+        # Upstream hides the logprobs along with the reasoning.
+        if is_unkept and (request.include_reasoning or context.response_parser is None):
+            create = partial(
+                super()._create_response_logprobs,
+                tokenizer=tokenizer,
+                top_logprobs=request.top_logprobs,
+            )
+            messages = _Messages(create)
+            request = request.model_copy(update={"include": None})
         events = super().responses_stream_generator(
             request, sampling_params, results, context, model_name, tokenizer, *args
         )

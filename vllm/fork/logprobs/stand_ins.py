@@ -15,6 +15,15 @@ FEW = 4
 """A stream's usual delta, drafts included, is quicker written than deferred."""
 
 
+def listed(
+    length: int, items: Callable[[slice], list[Any]], make: Callable[[int], list[Any]]
+) -> list[Any]:
+    """A list with an item for each position, or `make`'s stand-in for it."""
+    if length <= FEW or not deferred.is_on():
+        return items(slice(length))
+    return deferred.later(make, deferred.Array(length, items))
+
+
 def for_prompt(positions: Any) -> Any:
     if not isinstance(positions, Rows):
         return positions
@@ -22,7 +31,7 @@ def for_prompt(positions: Any) -> Any:
     def items(block: slice) -> Any:
         return clamp_prompt_logprobs(list(positions[block]))
 
-    writer = deferred.array(len(positions), items)
+    writer = deferred.Array(len(positions), items)
     return deferred.later(lambda key: [{key: Logprob(0.0)}], writer)
 
 
@@ -54,7 +63,7 @@ def for_answer(
 
     async def write() -> deferred.Writer:
         yield b'{"content":'
-        async for piece in deferred.array(len(token_ids), items):
+        async for piece in deferred.Array(len(token_ids), items):
             yield piece
         yield b"}"
 
