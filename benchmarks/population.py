@@ -145,7 +145,9 @@ class Benchmark:
             report("rolling back", [put_recipe(server, start)["seconds"]], "s")
             size = self.args.generations
             run = [{"commit": self.generation(rank=1)} for _ in range(size)]
-            resumed = put_recipe(server, start | {"stored": run})
+            resumed = put_recipe(
+                server, start | {"stored": run, "weight_version": None}
+            )
             report(f"resuming {size} generations", [resumed["seconds"]], "s")
 
     def kept(self) -> None:

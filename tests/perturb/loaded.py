@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -13,6 +14,8 @@ from vllm.config.perturb import PerturbConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.perturb.ranks import Coverage, results
+from vllm.perturb.state import Term
+from vllm.perturb.switcher import Switcher
 from vllm.perturb.weights.layers import same_bits, tensors_of
 from vllm.perturb.weights.loader import serve_rpc
 
@@ -38,9 +41,26 @@ def one_rank(folder):
         distributed.destroy_distributed_environment()
 
 
+class Engine:
+    """As much of one as a `Switcher` needs. It notes what the rank is asked."""
+
+    idle = nullcontext
+
+    def __init__(self, worker):
+        self._worker, self.version, self.calls = worker, "default", []
+
+    def call(self, method, *args):
+        if method == "collective_rpc":
+            self.calls.append(args[2])
+            return [[serve_rpc(self._worker, *args[2])]]
+        if method == "set_weight_version":
+            [self.version] = args
+        return [self.version]
+
+
 class Loaded:
     def __init__(self, folder, dtype="float32", flags=None, **settings):
-        perturb_config = PerturbConfig(**settings)
+        perturb_config = PerturbConfig(**{"journal": "off"} | settings)
         self.folder = folder
         self.config = configure(
             folder, dtype, perturb_config=perturb_config, **flags or {}
@@ -53,6 +73,14 @@ class Loaded:
             synchronize_device=lambda: None,
             model_runner=SimpleNamespace(on_target_weights_replaced=lambda: None),
         )
+        self.engine = Engine(self._worker)
+
+    @cached_property
+    def switcher(self):
+        return Switcher(self.config, self.engine)
+
+    def bits(self):
+        return {name: tensor.clone() for name, tensor in state(self.model).items()}
 
     def call(self, *call):
         return results([serve_rpc(self._worker, *call)])
@@ -71,13 +99,12 @@ class Loaded:
 
     def fold(self, lists, how):
         """Make each list part of the base in turn, by `store_base` or else commits."""
-        for number, steps in enumerate(lists, 1):
+        for steps in lists:
             if how == "store_base":
-                self.call("write", steps)
-                self.call("store")
+                self.switcher.switch(lambda _, steps=steps: terms_of(steps))
+                self.switcher.store_base()
             else:
-                self.call("commit", [steps], number)
-        self.call("write", [])
+                self.switcher.commit(terms_of(steps))
 
     def assert_holds(self, tensors, folder):
         """That it is the plain loader's model of these checkpoint tensors."""
@@ -87,6 +114,13 @@ class Loaded:
             assert not differing(
                 state(self.model), state(get_model(vllm_config=config))
             )
+
+
+def terms_of(steps):
+    return [
+        Term(seed=seed, sigma=abs(sigma), negate=sigma < 0, rank=next(iter(rank), None))
+        for seed, sigma, *rank in steps
+    ]
 
 
 def state(model):

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 from vllm.config import perturb
-from vllm.perturb import cli
+from vllm.perturb.export import cli
 from vllm.perturb.state import Term
 
 RECIPE = Path(__file__).with_name("perturbation.json")
+SPELT = Path(__file__).with_name("recipe-spelt.json")
 
 
 @pytest.mark.parametrize(
@@ -21,7 +22,8 @@ RECIPE = Path(__file__).with_name("perturbation.json")
         (["--state=state", "--sigma=1"], "[]", "go with --seed"),
         (["--state=state"], '[{"seed": 1}]', "0.sigma: Field required"),
         (["--state=state"], '{"error": "Unauthorized"}', "dtype: Field required"),
-        (["--state=state"], "", "state: Invalid JSON"),
+        (["--state=state"], SPELT.read_text().replace("0.002", "0.2"), "was changed"),
+        (["--state=state"], "", "not a JSON object"),
         (["--state=missing"], "", "No such file"),
         (["--state=state"], "[]", "is not an empty folder"),
     ],

@@ -1,6 +1,7 @@
 """Commits and recipes, on the shared server. Each test ends by rolling it back."""
 
 import json
+import random
 import runpy
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -9,13 +10,16 @@ from pathlib import Path
 import pytest
 
 from tests.perturb import checkpoints, low_rank
-from tests.perturb.client import PROMPT, checksums, put, put_recipe, recipe_of
+from tests.perturb.client import PROMPT, checksums, complete, put, put_recipe, recipe_of
 from tests.perturb.members import sample
 from tests.support.data import ROOT
-from vllm.perturb import cli
+from tests.support.receiver import wait_until
+from vllm.perturb.export import cli
+from vllm.perturb.state import Recipe
 
 A = {"seed": 7, "sigma": 0.004, "rank": 1}
-B = {"seed": 2**64 - 1, "sigma": 0.002, "negate": True, "rank": 3}
+B = {"seed": 2**64 - 1, "sigma": 0.002, "negate": True, "rank": 1}
+WIDE = B | {"rank": 3}
 FULL = {"seed": 3, "sigma": 0.003}
 
 
@@ -31,18 +35,28 @@ def commit(server, terms, **fields):
     return server.ok("/commit", {"terms": terms} | fields)["weight_version"]
 
 
+def members(name, weight=1):
+    return {"members": [{"model": name, "weight": weight}]}
+
+
+def edited(recipe, **changes):
+    return recipe | changes | {"weight_version": None}
+
+
 def test_a_commit_moves_the_base_under_the_list_and_the_members(server, tmp_path):
     member = A | {"seed": 8}
     sample(server, member, PROMPT, 1)  # Leaves KV that the commit must discard.
-    put(server, [B])
-    reply = server.ok("/commit", {"terms": [A, B], "if_version": None})
+    put(server, [WIDE])
+    named = {"model": f"base@seed={B['seed']},sigma=0.004,negate", "weight": 0.5}
+    reply = server.ok("/commit", {"terms": [A], "members": [named], "if_version": None})
     assert (reply["tensors_touched"], reply["tensors_skipped"]) == (28, 19)
     sizes = {name: t.numel() for name, t in checkpoints.read(server.model).items()}
     moved = sum(size for name, size in sizes.items() if "_proj" in name)
     assert reply["changed_share"] == pytest.approx(moved / sum(sizes.values()))
-    assert server.get("/perturbation").json() == [B]
+    assert server.get("/perturbation").json() == [WIDE]
     ids, ours = sample(server, member, PROMPT, 4)
-    expected = low_rank.logprobs(server.model, [A, B, B, member], ids, tmp_path / "m")
+    terms = [A, B, WIDE, member]
+    expected = low_rank.logprobs(server.model, terms, ids, tmp_path / "m")
     assert (ours - expected[-4:]).abs().max() < 1e-4
     assert server.ok("/reset")["weight_version"] != "default"
     with pytest.raises(AssertionError, match="perturbed"), server.mining():
@@ -71,7 +85,15 @@ def test_of_two_commits_on_one_version_only_one_lands(server):
         ({"terms": [A | {"rank": 65}]}, "terms.0.rank"),
         ({"terms": [A | {"sigma": -1}]}, "terms.0.sigma"),
         ({"terms": [A], "if-version": "default"}, "if-version"),
-        ({"terms": [A] * 4097}, "4096"),
+        ({"terms": [A] * 32_769}, "32768"),
+        ({}, "needs members or terms"),
+        ({"terms": [A, WIDE]}, "terms.1.rank: it must be 1"),
+        ({"terms": [FULL]}, "terms.0.rank: it must be 1"),
+        (members("base@seed=1,sigma=1,rank=2"), "--perturb-rank is 1"),
+        (members("other@seed=1,sigma=1"), "no member of this model"),
+        (members("base"), "no member of this model"),
+        (members("base@seed=1,sigm=1"), "sigm"),
+        (members("base@seed=1,sigma=2", -501), "over 1000"),
     ],
 )
 def test_a_bad_commit_gets_400(served, body, cause):
@@ -85,9 +107,9 @@ def test_a_recipe_resumes_a_run_and_rolls_it_back(server):
         return recipe_of(server), version, checksums(server)
 
     history = [now()]
-    commit(server, [A, FULL])
+    commit(server, [A])
     history.append(now())
-    put(server, [B, FULL])
+    put(server, [WIDE, FULL])
     server.ok("/store_base")
     commit(server, [B])
     commit(server, [A])
@@ -97,9 +119,65 @@ def test_a_recipe_resumes_a_run_and_rolls_it_back(server):
         put_recipe(server, history[place][0])
         assert now() == history[place]
 
+    [latest, *_] = server.get("/perturbation/journal").json()["runs"]
+    described = server.get("/perturbation/version").json()
+    assert latest["base_version"] == described["base_version"]
+    assert (latest["num_commits"], described["num_commits"]) == (4, 4)
+    server.ok("/perturbation/resume", {"base_version": history[1][1]})
+    assert now() == history[1]
+    unknown = {"base_version": "perturb-0"}
+    assert server.post("/perturbation/resume", unknown).status_code == 409
+
+
+def test_a_generation_of_16384_members_is_one_commit(server):
+    rng = random.Random(0)
+    weights = {rng.getrandbits(64): rng.gauss(0, 1e-3) for _ in range(16_384)}
+    named = [
+        {"model": f"{server.model}@seed={seed},sigma=0.5", "weight": weight}
+        for seed, weight in weights.items()
+    ]
+    server.ok("/commit", {"members": named})
+    [stored] = Recipe.model_validate(recipe_of(server)).stored
+    assert {term.seed: 2 * term.signed_sigma for term in stored.commit} == weights
+
+
+def test_reading_the_version_holds_nothing_and_clears_nothing(server):
+    hits = "vllm:prefix_cache_hits_total"
+    complete(server, 1)
+    body = server.completion(PROMPT[::-1], 900, stream=True)
+    with server.post("/v1/completions", body, stream=True) as stream:
+        next(lines := stream.iter_lines())
+        server.ok("/pause?mode=keep&clear_cache=false")  # A switch would get 409.
+        assert commit(server, [], if_version="default") == "default"
+        assert server.get("/perturbation/version").json()["weight_version"] == "default"
+        server.ok("/resume")
+        lines.close()
+    before = server.metric(hits)
+    complete(server, 1)
+    wait_until(lambda: server.metric(hits) > before)
+
+
+def test_a_version_that_was_set_by_upstreams_route_is_the_version(server):
+    server.ok("/update_weight_version", {"new_version": "step-5"})
+    assert server.get("/perturbation/version").json()["weight_version"] == "step-5"
+    version = commit(server, [A], if_version="step-5")
+    assert server.get("/weight_info").json()["weight_version"] == version
+    reply = server.ok("/perturbation/resume", {"base_version": "default"})
+    assert reply["weight_version"] == "step-5"
+    server.ok("/update_weight_version", {"new_version": "default"})
+
+
+def test_a_reload_by_upstreams_means_is_noticed(server):
+    put(server, [FULL])
+    perturbed = checksums(server)
+    server.rpc("reload_weights")
+    assert "by other means" in put(server, [A], 409)["error"]["message"]
+    assert checksums(server) != perturbed
+    server.rpc("perturb_rpc", "note_served")  # Lets the fixture roll back.
+
 
 def test_a_recipe_for_another_checkpoint_or_other_flags_is_refused(server):
-    recipe = recipe_of(server) | {"stored": [{"commit": [A]}]}
+    recipe = edited(recipe_of(server), stored=[{"commit": [WIDE]}])
     assert recipe["checkpoint"]["name"] == server.model
     for change, cause in [
         ({"checkpoint": {"name": "other", "fingerprint": "0"}}, "checkpoint 'other'"),
@@ -109,6 +187,11 @@ def test_a_recipe_for_another_checkpoint_or_other_flags_is_refused(server):
     ]:
         assert cause in put_recipe(server, recipe | change, 409)["error"]["message"]
     assert recipe_of(server)["stored"] == []
+    for change, cause in [
+        ({"weight_version": "default"}, "changed after it was saved"),
+        ({"checkpont": None}, "checkpont"),
+    ]:
+        assert cause in put_recipe(server, recipe | change, 400)["error"]["message"]
     moved = recipe["checkpoint"] | {"name": "/moved/elsewhere"}
     put_recipe(server, recipe | {"checkpoint": moved})
 

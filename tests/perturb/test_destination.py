@@ -10,12 +10,12 @@ import pytest
 
 from tests.support.processes import files_limited_to
 from tests.support.receiver import wait_until
-from vllm.perturb import cli, destination
-from vllm.perturb.remote import RemoteWeights
+from vllm.perturb.export import cli, destination
+from vllm.perturb.export.remote import RemoteWeights
 
 KILLED = """
 import os, pathlib, signal, sys
-from vllm.perturb.destination import new_folder
+from vllm.perturb.export.destination import new_folder
 with new_folder(pathlib.Path(sys.argv[1]), "") as folder:
     (folder / "weights").touch()
     os.kill(os.getpid(), signal.SIGKILL)

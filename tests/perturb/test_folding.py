@@ -13,8 +13,9 @@ from safetensors.torch import save_file
 
 from tests.perturb import checkpoints, low_rank
 from tests.perturb.loaded import Loaded, differing, state
-from vllm.exceptions import GracefulHTTPError
-from vllm.perturb.state import Recipe, State, base_calls, steps_of
+from vllm.perturb import recipes
+from vllm.perturb.errors import Refusal
+from vllm.perturb.state import Term, steps_of
 from vllm.perturb.weights import placement, rounding
 
 pytestmark = pytest.mark.usefixtures("one_rank")
@@ -24,6 +25,22 @@ KINDS = ["float32", "stochastic"]
 
 def terms_of(steps):
     return [{"seed": seed, "sigma": sigma, "rank": rank} for seed, sigma, rank in steps]
+
+
+def ramp(model, folder):
+    """A checkpoint that depends on no random generator."""
+    tensors = {
+        name: (torch.arange(tensor.numel()).view(tensor.shape) % 251 - 125) / 1024
+        for name, tensor in checkpoints.read(model).items()
+    }
+    return checkpoints.rewrite(model, folder / "ramp", tensors)
+
+
+def digest_of(tensors):
+    raw = (
+        tensors[name].view(torch.uint8).numpy().tobytes() for name in sorted(tensors)
+    )
+    return hashlib.sha256(b"".join(raw)).hexdigest()[:16]
 
 
 @pytest.mark.parametrize("kind", [*KINDS, "store_base"])
@@ -38,8 +55,8 @@ def test_a_hundred_generations_in_bfloat16(tiny_model, kind):
     intended = {n: low_rank.noise(n, t.shape, terms) for n, t in before.items()}
     after = loaded.read(before)
     kept, _ = low_rank.kept(before, after, intended)
-    assert 0.99 < kept < 1.01 if kind in KINDS else kept < 0.7
-    if kind == "float32":
+    assert 0.99 < kept < 1.01
+    if kind != "stochastic":
         for name, change in intended.items():
             exact = before[name] + change
             assert ((after[name] - exact).abs() <= exact.abs() / 128 + 1e-7).all()
@@ -52,23 +69,16 @@ def test_a_hundred_generations_in_bfloat16(tiny_model, kind):
 def test_a_saved_recipe_gives_the_same_bits_for_ever(
     tiny_model, tmp_path, kind, digest
 ):
-    tensors = {
-        name: (torch.arange(tensor.numel()).view(tensor.shape) % 251 - 125) / 1024
-        for name, tensor in checkpoints.read(tiny_model("qwen3_moe")).items()
-    }
-    folder = checkpoints.rewrite(tiny_model("qwen3_moe"), tmp_path / "ramp", tensors)
-    loaded = Loaded(folder, "bfloat16", commits=kind)
+    loaded = Loaded(ramp(tiny_model("qwen3_moe"), tmp_path), "bfloat16", commits=kind)
     assert loaded.coverage.fingerprint == "5b099984c3d974d4"
-    text = Path(__file__).with_name("commits.json").read_text()
-    wanted = State.of(Recipe.model_validate_json(text))
+    text = Path(__file__).with_name("commits.json").read_bytes()
+    wanted = recipes.history_of(recipes.parse(text))
     assert wanted.digest == "84555a1910fb2169"
-    for known in [(), None]:  # The second time, from the checkpoint's files.
-        for call in base_calls(known, wanted.stored):
+    for first in [[], [("reload",)]]:  # The second time, from the checkpoint's files.
+        for call in (*first, *wanted.calls(0)):
             loaded.call(*call)
         loaded.call("write", steps_of(wanted.terms))
-        found = sorted(loaded.read(tensors).items())
-        raw = b"".join(t.view(torch.uint8).numpy().tobytes() for _, t in found)
-        assert hashlib.sha256(raw).hexdigest()[:16] == digest
+        assert digest_of(loaded.read(checkpoints.read(loaded.folder))) == digest
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -130,7 +140,7 @@ def test_rounding_picks_a_neighbour_and_is_right_on_average(dtype, value):
 def test_a_float32_base_that_does_not_fit_is_refused(tiny_model, monkeypatch):
     loaded = Loaded(tiny_model("qwen3"), "bfloat16")
     monkeypatch.setattr(placement, "get_available_memory", lambda: 1 << 20)
-    with pytest.raises(GracefulHTTPError, match="see --perturb-commits stochastic"):
+    with pytest.raises(Refusal, match="see --perturb-commits stochastic"):
         loaded.call("check_commit")
 
 
@@ -140,13 +150,67 @@ def test_no_roll_back_without_the_checkpoint_that_was_loaded(tiny_model, tmp_pat
     loaded.call("check_reload")
     other = {name: tensor + 1 for name, tensor in checkpoints.read(folder).items()}
     file.unlink()
-    with pytest.raises(GracefulHTTPError, match="cannot be read again"):
+    with pytest.raises(Refusal, match="cannot be read again"):
         loaded.call("check_reload")
     save_file(other, file)
-    with pytest.raises(GracefulHTTPError, match="files have changed"):
+    with pytest.raises(Refusal, match="files have changed"):
         loaded.call("check_reload")
 
-    loaded.model.lm_head.weight.data += 1
-    loaded.call("store")
-    with pytest.raises(GracefulHTTPError, match="update by other means"):
-        loaded.call("check_reload")
+
+def test_storing_randopts_noise_keeps_it(tiny_model):
+    loaded = Loaded(tiny_model("qwen3"), "bfloat16", noise="randopt")
+    before = {name: p.data.clone() for name, p in loaded.model.named_parameters()}
+    loaded.fold([[(seed, 3e-5)] for seed in range(3)], "store_base")
+    intended = {
+        name: sum(
+            3e-5 * torch.randn(p.shape, generator=torch.Generator().manual_seed(seed))
+            for seed in range(3)
+        ).double()
+        for name, p in before.items()
+        if p.dim() == 2
+    }
+    stored, recipe = loaded.bits(), loaded.switcher.recipe()
+    assert 0.98 < low_rank.kept(before, stored, intended)[0] < 1.02
+    loaded.switcher.resume("default")
+    loaded.switcher.restore(recipe)
+    assert not differing(stored, state(loaded.model))
+
+
+def test_a_generation_of_16384_has_the_bits_that_it_always_had(tiny_model, tmp_path):
+    loaded = Loaded(ramp(tiny_model("qwen3"), tmp_path), include=["*.0.mlp.*"])
+    rng = random.Random(0)
+    steps = [(rng.getrandbits(64), rng.uniform(-1e-5, 1e-5), 1) for _ in range(16_384)]
+    loaded.call("commit", [steps], 1)
+    loaded.call("write", [])
+    assert digest_of(loaded.read(loaded.coverage.touched)) == "a154226ec53fb5d0"
+
+
+@pytest.mark.parametrize("label", [None, "step-5"])
+def test_an_update_by_other_means_survives(tiny_model, label):
+    loaded, term = Loaded(tiny_model("qwen3"), "bfloat16"), Term(seed=1, sigma=0.01)
+    switcher, start = loaded.switcher, loaded.switcher.recipe()
+    switcher.commit([term])
+    loaded.model.lm_head.weight.data[3, 5] = 7
+    loaded.engine.version = label or loaded.engine.version
+    before, updated = loaded.engine.version, loaded.bits()
+    for refused in (
+        lambda: switcher.switch(lambda _: []),
+        lambda: switcher.commit([term]),
+        lambda: switcher.resume("default"),
+        switcher.recipe,
+    ):
+        with pytest.raises(Refusal, match="POST /store_base"):
+            refused()
+    version = switcher.store_base()["weight_version"]
+    assert version == loaded.engine.version
+    assert (version == before) == bool(label)
+    assert switcher.switch(lambda _: [term])["weight_version"] != version
+    assert switcher.switch(lambda _: [])["weight_version"] == version
+    with pytest.raises(Refusal, match="going back would undo"):
+        switcher.restore(start)
+    assert not differing(updated, state(loaded.model))
+
+    switcher.commit([term], if_version=version)
+    assert abs(loaded.model.lm_head.weight[3, 5] - 7) < 0.1
+    with pytest.raises(Refusal, match="that this server does not hold"):
+        Loaded(tiny_model("qwen3"), "bfloat16").switcher.restore(switcher.recipe())

@@ -15,11 +15,11 @@ from tests.perturb import checkpoints, low_rank
 from tests.perturb.loaded import Loaded
 from vllm import _custom_ops as ops
 from vllm.config import set_current_vllm_config
-from vllm.exceptions import GracefulHTTPError
 from vllm.forward_context import set_forward_context
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
+from vllm.perturb.errors import Refusal
 from vllm.perturb.members.manager import MemberManager
 from vllm.v1.worker import workspace
 
@@ -112,7 +112,7 @@ def test_each_token_meets_its_members_experts(tiny_model, experts_run):
     layer = block.experts.routed_experts
     with set_current_vllm_config(loaded.config):
         layer.quant_method._init_moe_kernel(layer)
-    loaded.call("store")
+    loaded.call("rehook_members")
     assert_right(TERMS[::-1])
     if not IS_INTERPRETED:  # GLM clamps, which upstream does only in a CUDA kernel.
         experts = layer.quant_method.moe_kernel.fused_experts
@@ -143,7 +143,7 @@ def test_what_members_cannot_follow_is_refused(tiny_model):
     loaded, _ = with_members(tiny_model("qwen3"))
     layer = loaded.model.model.layers[0].self_attn.qkv_proj
     layer(INPUTS)
-    with pytest.raises(GracefulHTTPError, match=r"o_proj.*reads it without its layer"):
+    with pytest.raises(Refusal, match=r"o_proj.*reads it without its layer"):
         loaded.call("check_members")
     with pytest.raises(Exception, match="several rows for each token"):
         layer(INPUTS.expand(2, 3, 256))

@@ -12,7 +12,7 @@ from vllm.v1.worker import extensible_kv_cache as upstream
 
 @pytest.mark.parametrize(
     ("method", "free_bytes", "is_lent"),
-    [("write", 0, True), ("write", 2**40, False), ("store", 0, False)],
+    [("write", 0, True), ("write", 2**40, False), ("send", 0, False)],
 )
 def test_the_cache_is_lent_only_if_it_is_needed_and_unused(
     monkeypatch, method, free_bytes, is_lent

@@ -13,9 +13,9 @@ import torch
 from tests.perturb import checkpoints
 from tests.perturb.loaded import Loaded, configure, differing, state
 from vllm.config.perturb import PerturbConfig
-from vllm.exceptions import GracefulHTTPError
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
-from vllm.perturb import export
+from vllm.perturb.errors import Refusal
+from vllm.perturb.export import checkpoint
 from vllm.perturb.ranks import Coverage
 from vllm.perturb.weights import placement
 from vllm.perturb.weights.layers import same_bits
@@ -65,7 +65,7 @@ def test_a_head_stored_twice_moves_once_and_is_exported_twice(tiny_model, tmp_pa
     loaded = Loaded(folder, "bfloat16")
     assert loaded.model.lm_head.weight is loaded.model.model.embed_tokens.weight
     loaded.call("write", STEPS)
-    export.write_weights(
+    checkpoint.write_weights(
         tmp_path, tensors.items(), loaded.call, loaded.coverage, 1 << 20
     )
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
@@ -114,12 +114,11 @@ def test_kv_scales_reach_attention_when_asked(tiny_model, tmp_path):
     assert attention._q_scale_float == 0.5
 
 
-def test_storing_the_base_rounds_between_lists_in_packed_layers(tiny_model, tmp_path):
+def test_bare_lists_are_rounded_one_by_one_in_packed_layers(tiny_model, tmp_path):
     loaded = Loaded(tiny_model("qwen3_moe"), "bfloat16", include=["*layers.1.*"])
     expected = checkpoints.read(loaded.folder)
     for step in STEPS:
         loaded.call("write", [step])
-        loaded.call("check_store")
         loaded.call("store")
         expected = checkpoints.perturbed(
             expected, [step], r"^(?!.*layers\.1\.)", dtype=torch.bfloat16
@@ -129,8 +128,8 @@ def test_storing_the_base_rounds_between_lists_in_packed_layers(tiny_model, tmp_
 
     for param in loaded.model.parameters():
         param.data += 1
-    with pytest.raises(GracefulHTTPError, match="updated by other means"):
-        loaded.call("check_store")
+    with pytest.raises(Refusal, match="updated by other means and then packed"):
+        loaded.switcher.store_base()
 
 
 def test_patterns_can_pick_part_of_a_fused_weight(tiny_model, tmp_path):

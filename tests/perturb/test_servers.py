@@ -13,7 +13,7 @@ from tests.perturb import checkpoints, low_rank
 from tests.perturb.client import PROMPT, checksums, put, put_recipe, recipe_of
 from tests.perturb.members import assert_match_merged, sample
 from tests.support.server import INSPECTED, ONE_PROCESS, Server
-from vllm.perturb import cli
+from vllm.perturb.export import cli
 
 pytestmark = pytest.mark.slow
 

@@ -8,7 +8,9 @@ import pytest
 
 from vllm.config.perturb import PerturbConfig
 from vllm.exceptions import GracefulHTTPError
-from vllm.perturb.service.switcher import Switcher
+from vllm.fork.access import Access, State, Use
+from vllm.perturb.errors import Failure, Refusal
+from vllm.perturb.service.engine import ServedEngine
 from vllm.perturb.state import MAX_TERMS, Term
 from vllm.poc.service.errors import PocError
 from vllm.poc.service.weights import ServedWeights
@@ -20,12 +22,20 @@ DESCRIPTION = {
     "same_as": {},
     "computed": [],
     "num_elements": 4,
+    "low_rank": [],
+    "samples": {},
+    "is_narrow": False,
 }
 
 
 class PretendEngine:
     def __init__(self):
-        self.vllm_config = SimpleNamespace(perturb_config=PerturbConfig())
+        self.vllm_config = SimpleNamespace(
+            perturb_config=PerturbConfig(journal="off"),
+            model_config=SimpleNamespace(model="model", dtype="float32"),
+            parallel_config=SimpleNamespace(tensor_parallel_size=2),
+        )
+        self.is_updated = False
         self.running = {}
         self.output_processor = SimpleNamespace(request_states=self.running)
         self.engine_core = self
@@ -47,6 +57,9 @@ class PretendEngine:
             return {"error": "out of memory"}
         if method == "write":
             self.ranks[rank] = args[0]
+        if method == "is_updated":
+            return {"result": self.is_updated and rank == 0}
+        self.is_updated &= method != "adopt"
         return {"result": DESCRIPTION if method == "describe" else 1}
 
     async def call_utility_all_async(self, method, *args):
@@ -57,16 +70,16 @@ class PretendEngine:
             raise RuntimeError("busy")
         if method == "set_weight_version":
             self.version = args[0]
-        return [True, True]
+        return [self.version] * 2
 
 
 def with_switcher(test):
     def run(**arguments):
         async def main():
             engine = PretendEngine()
-            switcher = Switcher(engine, lambda: False)
-            await switcher.start()
-            await asyncio.wait_for(test(engine, switcher, **arguments), 60)
+            served = ServedEngine(engine)
+            await served.start()
+            await asyncio.wait_for(test(engine, served, **arguments), 60)
 
         asyncio.run(main())
 
@@ -75,27 +88,35 @@ def with_switcher(test):
     return run
 
 
-def put(switcher, *terms):
-    return asyncio.ensure_future(switcher.switch(lambda _: terms))
+def put(served, *terms):
+    return asyncio.ensure_future(served.switch(served.switcher.switch, lambda _: terms))
+
+
+def admit(engine):
+    return Access.of(engine).admit(Use.INFERENCE)
+
+
+def store_base(served):
+    return served.switch(served.switcher.store_base)
 
 
 async def until(condition):
     for _ in range(1000):
         if condition():
             return
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.005)
     raise AssertionError("the condition never came true")
 
 
 @with_switcher
-async def test_waiting_requests_get_in_between_two_switches(engine, switcher):
+async def test_waiting_requests_get_in_between_two_switches(engine, served):
     async def request():
-        await switcher.admit()
+        await admit(engine)
         return list(engine.ranks)
 
     engine.running["old"] = None
-    first, second = put(switcher, A), put(switcher, B)
-    await until(lambda: switcher.is_switching)
+    first, second = put(served, A), put(served, B)
+    await until(lambda: State.SWITCHING in Access.of(engine).states)
     waiting = asyncio.create_task(request())
     await asyncio.sleep(0.02)
     assert not waiting.done()
@@ -109,91 +130,106 @@ async def test_waiting_requests_get_in_between_two_switches(engine, switcher):
 
 
 @with_switcher
-async def test_a_failure_half_way_leaves_the_previous_state(engine, switcher):
-    version = (await put(switcher, A))["weight_version"]
+async def test_a_failure_half_way_leaves_the_previous_state(engine, served):
+    version = (await put(served, A))["weight_version"]
     for failing in ("write", "reset_encoder_cache", "set_weight_version"):
         engine.failures = [failing]
-        with pytest.raises(
-            GracefulHTTPError, match="previous weights are being served"
-        ):
-            await put(switcher, B)
+        with pytest.raises(Failure, match="previous weights are being served"):
+            await put(served, B)
         assert engine.ranks == [[(1, 0.5)]] * 2
-        assert (switcher.state.terms, engine.version) == ((A,), version)
-        await switcher.admit()
+        assert (served.switcher.terms, engine.version) == ((A,), version)
+        await admit(engine)
 
 
 @with_switcher
-async def test_a_busy_prefix_cache_is_tried_again(engine, switcher):
+async def test_a_busy_prefix_cache_is_tried_again(engine, served):
     engine.failures = ["reset_prefix_cache"] * 2
-    await put(switcher, A)
+    await put(served, A)
     assert not engine.failures
 
 
 @with_switcher
-async def test_weights_that_cannot_be_put_back_serve_nothing(engine, switcher):
+async def test_weights_that_cannot_be_put_back_serve_nothing(engine, served):
     engine.failures = ["write", "write"]
-    with pytest.raises(GracefulHTTPError, match="undoing it failed too"):
-        await put(switcher, A)
-    for refused in (switcher.admit, switcher.store_base):
-        with pytest.raises(GracefulHTTPError, match="switch failed"):
-            await refused()
+    with pytest.raises(Failure, match="undoing it failed too"):
+        await put(served, A)
+    with pytest.raises(GracefulHTTPError, match="switch failed"):
+        await admit(engine)
+    with pytest.raises(Refusal, match="switch failed"):
+        await store_base(served)
     with pytest.raises(PocError, match="perturbed"):
         ServedWeights(engine).require_checkpoint("a round")
-    await put(switcher)
-    await switcher.admit()
+    await put(served)
+    await admit(engine)
 
 
 @with_switcher
-async def test_a_half_stored_base_is_never_served(engine, switcher):
-    await put(switcher, A)
-    engine.failures = ["store"]
-    with pytest.raises(GracefulHTTPError, match="out of memory"):
-        await switcher.store_base()
-    with pytest.raises(GracefulHTTPError, match="repeat it"):
-        await put(switcher)
-    await switcher.store_base()
-    await put(switcher)
+async def test_a_half_adopted_update_is_never_switched_from(engine, served):
+    await put(served, A)
+    engine.is_updated, engine.failures = True, ["adopt"]
+    with pytest.raises(Failure, match="out of memory"):
+        await store_base(served)
+    with pytest.raises(Refusal, match="POST /store_base"):
+        await put(served)
+    await store_base(served)
+    await put(served)
+    with pytest.raises(PocError, match="perturbed"):
+        ServedWeights(engine).require_checkpoint("a round")
 
 
 @with_switcher
-async def test_a_cancelled_caller_does_not_stop_the_switch(engine, switcher):
-    call = put(switcher, A)
-    await until(lambda: engine.ranks[0])
+async def test_the_version_is_read_during_a_switch(engine, served):
+    engine.version, engine.running["old"] = "step-5", None
+    switch = put(served, A)
+    await until(lambda: State.SWITCHING in Access.of(engine).states)
+    engine.get_weight_version = None  # A real one would not answer until the end.
+    assert (await served.version())["weight_version"] == "step-5"
+    assert (await served.recipe()).terms == []
+    engine.running.clear()
+    await switch
+
+
+@with_switcher
+async def test_a_cancelled_caller_does_not_stop_the_switch(engine, served):
+    engine.running["old"] = None
+    call = put(served, A)
+    await until(lambda: State.SWITCHING in Access.of(engine).states)
     call.cancel()
-    await switcher.admit()
-    assert engine.version == switcher.version != "default"
+    engine.running.clear()
+    await admit(engine)
+    assert engine.version == (await served.version())["weight_version"] != "default"
 
 
 @with_switcher
-async def test_a_request_that_never_ends_does_not_block_the_rest(engine, switcher):
+async def test_a_request_that_never_ends_does_not_block_the_rest(engine, served):
     engine.vllm_config.perturb_config.drain_timeout = 0.02
     engine.running["endless"] = None
-    with pytest.raises(GracefulHTTPError, match="--perturb-drain-timeout"):
-        await put(switcher, A)
-    await switcher.admit()
+    with pytest.raises(Refusal, match="--perturb-drain-timeout"):
+        await put(served, A)
+    await admit(engine)
     assert engine.ranks == [[], []]
 
 
 @with_switcher
-async def test_the_version_names_the_weights(engine, switcher):
+async def test_the_version_names_the_weights(engine, served):
     async def version(*terms):
-        return (await put(switcher, *terms))["weight_version"]
+        return (await put(served, *terms))["weight_version"]
 
     nothing = Term(seed=3, sigma=0)
     assert await version(nothing) == "default"
     names = [await version(*terms) for terms in ([B], [A, B], [A])]
     assert len({"default", *names}) == 4
     assert await version(A, nothing) == names[2]
-    await switcher.store_base()
+    await store_base(served)
     assert await version() == names[2]
     assert await version(B) not in names
-    await put(switcher)
+    await put(served)
     with pytest.raises(PocError, match=names[2]):
         ServedWeights(engine).require_checkpoint("a round")
 
 
 @with_switcher
-async def test_the_stack_has_a_limit(engine, switcher):
-    await put(switcher, *[A] * MAX_TERMS)
-    with pytest.raises(GracefulHTTPError, match="are stacked"):
-        await switcher.switch(lambda terms: [*terms, A])
+async def test_the_stack_has_a_limit(engine, served):
+    await put(served, *[A] * MAX_TERMS)
+    with pytest.raises(Refusal, match="are stacked"):
+        await served.switch(served.switcher.switch, lambda terms: [*terms, A])

@@ -66,14 +66,15 @@ class Server(Client):
         ]
         if api_key:
             self._command.append(f"--api-key={api_key}")
+        self._folder = tempfile.TemporaryDirectory()
         self._env = os.environ | {
+            "XDG_STATE_HOME": self._folder.name,
             "PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}",
             "VLLM_LOG_STATS_INTERVAL": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             **(_SHARED_CORES if shared_cores else {}),
             **(env or {}),
         }
-        self._folder = tempfile.TemporaryDirectory()
         self.log_path = Path(self._folder.name, "log")
 
     @property

@@ -62,7 +62,7 @@ FEATURES = (
         routes="vllm.perturb.service.routes",
         is_private=True,
         needs_one_server="A weight switch must see every request",
-        command="vllm.perturb.cli",
+        command="vllm.perturb.export.cli",
         command_help="Export perturbed weights as a checkpoint.",
     ),
     Feature(

@@ -1,29 +1,27 @@
-"""What the served weights are: the checkpoint, what was folded into it, and a list."""
+"""Terms and recipes, as users write and keep them."""
 
-import hashlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any, Literal
 
-import orjson
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Discriminator,
     Field,
     Tag,
+    model_serializer,
     model_validator,
 )
 
 from vllm.config.perturb import MAX_RANK
 from vllm.fork.bodies import known_fields
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
-
 MAX_SIGMA = 1000
 MAX_TERMS = 4096
+MAX_COMMIT_TERMS = 32_768
+MAX_SAFE_INTEGER = 2**53
+"""JavaScript and jq keep numbers as doubles, and so round those above this."""
 
 # A seed and a signed sigma, and a rank if it is low, as workers take them.
 Step = tuple[int, float] | tuple[int, float, int]
@@ -41,8 +39,15 @@ class Closed(BaseModel):
         return known_fields(cls, data) if isinstance(data, dict) else data
 
 
+def _from_digits(seed: Any) -> Any:
+    is_digits = isinstance(seed, str) and seed.isascii() and seed.isdigit()
+    return int(seed) if is_digits and len(seed) <= 20 else seed
+
+
 class Term(Closed):
-    seed: Annotated[int, Field(ge=0, lt=2**64, strict=True)]
+    seed: Annotated[
+        int, Field(ge=0, lt=2**64, strict=True), BeforeValidator(_from_digits)
+    ]
     sigma: Annotated[float, Field(ge=0, le=MAX_SIGMA, allow_inf_nan=False, strict=True)]
     negate: bool = False
     rank: Annotated[int, Field(ge=1, le=MAX_RANK, strict=True)] | None = None
@@ -53,6 +58,7 @@ class Term(Closed):
 
 
 Terms = Annotated[list[Term], Field(max_length=MAX_TERMS, fail_fast=True)]
+CommitTerms = Annotated[list[Term], Field(max_length=MAX_COMMIT_TERMS, fail_fast=True)]
 
 
 def steps_of(terms: Sequence[Term]) -> list[Step]:
@@ -63,27 +69,38 @@ def steps_of(terms: Sequence[Term]) -> list[Step]:
     ]
 
 
+def _form(value: Any) -> str:
+    if isinstance(value, list):
+        return "list"
+    return "text" if isinstance(value, str) else "commit"
+
+
+_Text = Annotated[str, Tag("text")]
+
+
 class Commit(Closed):
-    """A list that `/commit` folded into the base. Those of `/store_base` stand bare."""
+    commit: Annotated[
+        Annotated[CommitTerms, Tag("list")] | _Text,
+        Discriminator(
+            _form,
+            custom_error_type="terms",
+            custom_error_message="Input should be a list of terms, or their base64",
+        ),
+    ]
+    """Text is the base64 of `history.encode`."""
 
-    commit: Terms
 
-
-Stored = tuple[Term, ...] | Commit
-_StoredInJson = Annotated[
-    Annotated[Terms, Tag("list")] | Annotated[Commit, Tag("commit")],
-    Discriminator(lambda entry: "list" if isinstance(entry, list) else "commit"),
+Stored = Annotated[
+    Annotated[Terms, Tag("list")] | _Text | Annotated[Commit, Tag("commit")],
+    Discriminator(_form),
 ]
+"""What was added to the base. A list that stands bare was rounded to nearest."""
 
 
-def terms_of(entry: Sequence[Term] | Commit) -> Sequence[Term]:
-    return entry.commit if isinstance(entry, Commit) else entry
-
-
-class Settings(BaseModel):
+class Settings(Closed):
     """The part of `PerturbConfig` that decides what a seed means."""
 
-    model_config = ConfigDict(from_attributes=True, extra="forbid")
+    model_config = ConfigDict(from_attributes=True)
 
     noise: Literal["counter", "randopt"]
     include: list[str]
@@ -92,128 +109,56 @@ class Settings(BaseModel):
     visual: bool
 
 
-class Checkpoint(BaseModel):
+class Checkpoint(Closed):
     name: str
     """For people. A checkpoint may be moved or renamed."""
     fingerprint: str
 
 
-class Recipe(BaseModel):
+class Recipe(Closed):
     """All that is needed to make a server's weights again from its checkpoint."""
+
+    model_config = ConfigDict(frozen=False)
 
     dtype: str
     tensor_parallel_size: int
     settings: Settings
     checkpoint: Checkpoint | None = None
     """Older recipes lack it, and fit any checkpoint."""
+    weight_version: str | None = None
+    """What the rest must come to. Older recipes lack it."""
+    origin: str = ""
+    """Names the weights that `stored` was added to, if an update by other means made
+    them. Otherwise they are the checkpoint's."""
     commits: CommitKind = "float32"
-    stored: Annotated[list[_StoredInJson], Field(fail_fast=True)]
+    stored: Annotated[list[Stored], Field(fail_fast=True)]
     terms: Terms
 
-    @classmethod
-    def of(
-        cls,
-        config: "VllmConfig",
-        stored: Sequence[Sequence[Term] | Commit],
-        terms: Sequence[Term],
-        fingerprint: str = "",
-    ) -> "Recipe":
-        assert config.perturb_config is not None
-        checkpoint = Checkpoint(name=config.model_config.model, fingerprint=fingerprint)
-        return cls(
-            dtype=str(config.model_config.dtype).removeprefix("torch."),
-            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
-            settings=Settings.model_validate(config.perturb_config),
-            checkpoint=checkpoint if fingerprint else None,
-            commits=config.perturb_config.commits,
-            stored=[e if isinstance(e, Commit) else list(e) for e in stored],
-            terms=list(terms),
-        )
+    @model_serializer(mode="wrap")
+    def _large_seeds_as_text(self, dump: Callable[["Recipe"], Any]) -> Any:
+        data = dump(self)
+        for entry in (*data.get("stored", ()), data.get("terms", "")):
+            terms = entry["commit"] if isinstance(entry, dict) else entry
+            for term in () if isinstance(terms, str) else terms:
+                if term["seed"] > MAX_SAFE_INTEGER:
+                    term["seed"] = str(term["seed"])
+        return data
 
-    def other_checkpoint(self, name: str, fingerprint: str) -> str | None:
+    def other_checkpoint(self, ours: Checkpoint) -> str | None:
         """The complaint, if this recipe is not for that checkpoint."""
-        if self.checkpoint is None or self.checkpoint.fingerprint == fingerprint:
+        if self.checkpoint is None or self.checkpoint.fingerprint == ours.fingerprint:
             return None
         return (
             f"the recipe is for the checkpoint {self.checkpoint.name!r:.200} "
-            f"(fingerprint {self.checkpoint.fingerprint!r:.40}), and {name!r} "
-            f"(fingerprint {fingerprint!r}) is another"
+            f"(fingerprint {self.checkpoint.fingerprint!r:.40}), and {ours.name!r} "
+            f"(fingerprint {ours.fingerprint!r}) is another"
         )
 
-    def flags(self) -> dict[str, Any]:
+    def flags(self, has_commits: bool) -> dict[str, Any]:
         """The flags on which its weights depend."""
         flags = {f"--perturb-{key}": value for key, value in self.settings}
         if self.settings.noise == "randopt":
             flags["--tensor-parallel-size"] = self.tensor_parallel_size
-        if any(isinstance(entry, Commit) for entry in self.stored):
+        if has_commits:
             flags["--perturb-commits"] = self.commits
         return flags | {"--dtype": self.dtype}
-
-
-def _digest(*parts: Any) -> str:
-    return hashlib.sha256(orjson.dumps(parts)).hexdigest()[:16]
-
-
-@dataclass(frozen=True)
-class State:
-    settings: Settings
-    terms: tuple[Term, ...] = ()
-    stored: tuple[Stored, ...] = ()
-    base_digest: str = ""
-
-    @classmethod
-    def of(cls, recipe: Recipe) -> "State":
-        base, stored = cls(recipe.settings), list[Stored]()
-        for entry in recipe.stored:
-            if isinstance(entry, Commit):
-                after = base.with_commit(entry.commit, recipe.commits)
-            else:
-                after = base.with_terms(entry).as_base()
-            # The history is kept aside, as copying it for each entry would be slow.
-            stored += after.stored
-            base = replace(after, stored=())
-        return replace(base, terms=tuple(recipe.terms), stored=tuple(stored))
-
-    @property
-    def digest(self) -> str:
-        """Names the weights. It is empty for the checkpoint's own."""
-        if not (steps := steps_of(self.terms)):
-            return self.base_digest
-        return _digest(self.settings.model_dump(), self.base_digest, steps)
-
-    def with_terms(self, terms: Sequence[Term]) -> "State":
-        return replace(self, terms=tuple(terms))
-
-    def as_base(self) -> "State":
-        stored = (*self.stored, self.terms) if steps_of(self.terms) else self.stored
-        return State(self.settings, (), stored, self.digest)
-
-    def with_commit(self, terms: Sequence[Term], kind: CommitKind) -> "State":
-        if not (steps := steps_of(terms)):
-            return self
-        return replace(
-            self,
-            stored=(*self.stored, Commit(commit=list(terms))),
-            base_digest=_digest(
-                self.settings.model_dump(), self.base_digest, steps, kind
-            ),
-        )
-
-
-def base_calls(
-    held: Sequence[Stored] | None, wanted: Sequence[Stored]
-) -> Iterator[tuple[Any, ...]]:
-    """What ranks must be asked, to go from one base to another. None is unknown."""
-    if held is None or wanted[: len(held)] != held:
-        yield ("reload",)
-        held = ()
-    position = len(held)
-    for are_commits, run in groupby(wanted[position:], lambda e: isinstance(e, Commit)):
-        lists = [steps_of(terms_of(entry)) for entry in run]
-        if are_commits:
-            yield "commit", lists, position + 1
-        else:
-            for steps in lists:
-                yield "write", steps
-                yield ("store",)
-        position += len(lists)

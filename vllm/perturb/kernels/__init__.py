@@ -17,6 +17,8 @@ class Kernel:
     def __init__(self, backend: Backend, name: str) -> None:
         self._backend = backend
         self.name = name
+        self.draws_parameters = name == "RandOpt"
+        """Whether its noise can only be had for a whole weight at once."""
 
     @classmethod
     def for_device(cls, device: torch.device, scheme: str = "counter") -> "Kernel":

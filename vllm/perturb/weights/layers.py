@@ -47,6 +47,9 @@ class PlainLayer:
         self._live = weights
         self.weights = [weight for weight, _ in weights]
 
+    def served(self) -> list[torch.Tensor]:
+        return [live for _, live in self._live]
+
     def write(self, kernel: Kernel, noise: Noise) -> None:
         for weight, live in self._live:
             weight.write(live, kernel, noise)
@@ -110,6 +113,12 @@ class PackedLayer:
         self._by_key = weights
         self._device = device
         self._noise = Noise((), device)
+
+    def served(self) -> list[torch.Tensor]:
+        found = dict(self._module.named_parameters(recurse=False))
+        # A back end's own parameters may be scratch space, unless it renamed them all.
+        keys = found.keys() & self._by_key or found
+        return [found[key].data for key in sorted(keys)]
 
     def _loaded(self, kernel: Kernel, noise: Noise) -> dict[str, torch.Tensor]:
         return {

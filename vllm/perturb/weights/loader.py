@@ -123,6 +123,7 @@ class PerturbLoader(DefaultModelLoader):
                 partial(Placement.for_float32, config, device)
                 if config.perturb_config.commits == "float32"
                 else None,
+                config.parallel_config.local_world_size,
             )
             self.low_rank_layers = [
                 (layer.module, weights)
@@ -131,6 +132,7 @@ class PerturbLoader(DefaultModelLoader):
             ]
             if name := self.weights.stale_layer():
                 raise cannot_refresh(name)
+            self.weights.note_served()
         return model
 
 
@@ -150,16 +152,14 @@ def _room_for(worker: Any, method: str) -> AbstractContextManager[None]:
     """Packing a layer takes memory that an extensible KV cache has not left free."""
     # As in upstream's updates: a runner has no such field until it has a KV cache.
     kv_cache = getattr(worker.model_runner, "extensible_kv_cache", None)
-    is_in_switch = method in ("write", "commit")
-    if kv_cache is None or not (
-        is_in_switch or method in ("check_store", "store", "send")
-    ):
+    is_in_switch = method in ("write", "commit", "store", "adopt")
+    if kv_cache is None or not (is_in_switch or method in ("check_adopt", "send")):
         return nullcontext()
     return kv_cache_lent_for_weight_update(
         kv_cache,
         worker.get_model(),
         # A switch has drained the requests, and clears the caches before any other
-        # runs. Storing the base goes on beside requests, which need their blocks.
+        # runs. After the other calls, the cached blocks may still be used.
         reclaimable=is_in_switch or worker._kv_cache_reclaimable,
         fail_if_short=False,
     )
@@ -168,7 +168,7 @@ def _room_for(worker: Any, method: str) -> AbstractContextManager[None]:
 def serve_rpc(worker: Any, method: str, *args: Any) -> dict[str, Any]:
     """It never raises, which would leave the other ranks' replies unread."""
     loader = get_bound_model_loader(worker.get_model())
-    if not isinstance(loader, PerturbLoader):
+    if not isinstance(loader, PerturbLoader) or loader.weights is None:
         return {
             "error": "a rank has no base weights: every node needs --enable-perturb"
         }
@@ -184,6 +184,7 @@ def serve_rpc(worker: Any, method: str, *args: Any) -> dict[str, Any]:
                 result = getattr(loader.weights, method)(*args)
                 if method == "write":
                     _refresh_derived(worker)
+                    loader.weights.note_served()
                 worker.synchronize_device()
     except Refusal as refusal:
         return {"refusal": str(refusal)}

@@ -4,20 +4,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import prod
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from vllm.perturb.errors import Refusal
 from vllm.perturb.fingerprint import sample_digest
+from vllm.perturb.history import digest_of
 from vllm.perturb.kernels import Kernel
 from vllm.perturb.state import Step
-from vllm.perturb.weights import wire
+from vllm.perturb.weights import snapshots, wire
 from vllm.perturb.weights.layers import PackedLayer, PlainLayer
 from vllm.perturb.weights.pieces import Piece
 from vllm.perturb.weights.placement import Placement
 from vllm.perturb.weights.update import Update
-from vllm.perturb.weights.weight import Weight
+from vllm.perturb.weights.weight import Weight, checksums
 
 
 @dataclass
@@ -34,11 +36,13 @@ class RankWeights:
     read_checkpoint: Callable[[], Iterable[tuple[str, torch.Tensor]]] = tuple
     place_exact: Callable[[int], Placement] | None = None
     """Finds room for that many bytes of float32 base, if commits are to keep one."""
+    num_local_ranks: int = 1
     check_members: Callable[[], None] = lambda: None
     """Members put their check here, to be asked for once the model has warmed up."""
     rehook_members: Callable[[], None] = lambda: None
     """And this, since a weight update by other means makes experts' kernels anew."""
-    _has_terms: bool = False
+    _served_checksums: list[int] | None = None
+    """As the last switch left them. None if it did not end."""
     _was_updated_by_others: bool = False
     _checkpoint_checksums: list[int] | None = None
 
@@ -55,12 +59,13 @@ class RankWeights:
             "same_as": self.same_as,
             "computed": self.computed,
             "samples": self.samples,
+            "is_narrow": any(weight.base.itemsize < 4 for weight in weights),
             "num_elements": sum(w.layout.num_elements for w in weights if w.layout),
         }
 
     def write(self, steps: Sequence[Step]) -> int:
         """Make the weights the base plus `steps`. Returns how many elements differ."""
-        self._has_terms = bool(steps)
+        self._served_checksums = None
         noise = Update(steps, self.device)
         for layer in self.layers:
             layer.write(self.kernel, noise)
@@ -78,23 +83,36 @@ class RankWeights:
                     raise
         return None
 
-    def check_store(self) -> None:
+    def _served(self) -> list[int]:
+        tensors = (tensor for layer in self.layers for tensor in layer.served())
+        return checksums(tensors, self.device)
+
+    def note_served(self) -> None:
+        self._served_checksums = self._served()
+
+    def is_updated(self) -> bool:
+        """Whether the served weights have been changed by other means."""
+        return self._served_checksums not in (None, self._served())
+
+    def check_adopt(self) -> None:
         if name := self.stale_layer():
             raise Refusal(
                 f"{name} was updated by other means and then packed, so it cannot "
                 "become the base; restart the server on the new checkpoint"
             )
 
+    def adopt(self) -> list[int]:
+        """Make such an update the base. Returns checksums that tell it from others."""
+        self._was_updated_by_others = True
+        self.store()
+        self._forget_exact()
+        return self._checksums()
+
     def store(self) -> None:
+        """Make the served weights the base, as they were rounded."""
         self._remember_checkpoint()
-        before = None if self._has_terms else self._checksums()
         for layer in self.layers:
             layer.store(self.kernel)
-        self._was_updated_by_others |= (
-            before is not None and before != self._checksums()
-        )
-        self._has_terms = False
-        self.rehook_members()
 
     def check_commit(self) -> None:
         """Make the float32 base, if it is wanted and this is the first commit."""
@@ -109,9 +127,11 @@ class RankWeights:
         self.check_commit()
         self._remember_checkpoint()
         updates = [Update(steps, self.device) for steps in commits]
-        return int(
-            sum(w.commit(updates, self.kernel, first_draw) for w in self.weights)
-        )
+        size = 1 if self.kernel.draws_parameters else len(updates)
+        for start in range(0, len(updates), size):
+            some, draw = updates[start : start + size], first_draw + start
+            num_changed = sum(w.commit(some, self.kernel, draw) for w in self.weights)
+        return int(num_changed)
 
     def check_reload(self) -> None:
         if self._was_updated_by_others:
@@ -143,20 +163,48 @@ class RankWeights:
         for name, tensor in self.read_checkpoint():
             for piece, base in places.get(name, ()):
                 piece.in_weight(base).copy_(piece.in_checkpoint(tensor.contiguous()))
-        for weight in self.weights:
-            if weight.exact is not None:
-                weight.exact.copy_(weight.base)
+        self._forget_exact()
         # Proof of Compute runs again on these weights, so every bit must be back.
         if self._checksums() != self._checkpoint_checksums:
             raise RuntimeError("the checkpoint did not give its first weights again")
 
+    def _forget_exact(self) -> None:
+        for weight in self.weights:
+            if weight.exact is not None:
+                weight.exact.copy_(weight.base)
+
     def _checksums(self) -> list[int]:
-        return [weight.checksum() for weight in self.weights]
+        return checksums((weight.base for weight in self.weights), self.device)
 
     def _remember_checkpoint(self) -> None:
         """Call this before the base moves. Most servers never need to pay for it."""
         if self._checkpoint_checksums is None:
             self._checkpoint_checksums = self._checksums()
+
+    def _snapshot(self, folder: str) -> tuple[Path, list[torch.Tensor]]:
+        """Its file is named by what this rank holds, so no other share can be taken."""
+        self._remember_checkpoint()
+        tensors = [t for w in self.weights for t in (w.base, w.exact) if t is not None]
+        name = digest_of(
+            [(str(tensor.dtype), tensor.numel()) for tensor in tensors],
+            repr([weight.pieces for weight in self.weights]),
+            self._checkpoint_checksums,
+        )
+        return Path(folder, f"{name}.weights"), tensors
+
+    def save_snapshot(self, folder: str) -> None:
+        snapshots.save(*self._snapshot(folder), self.num_local_ranks)
+
+    def has_snapshot(self, folder: str) -> bool:
+        return snapshots.is_whole(*self._snapshot(folder))
+
+    def load_snapshot(self, folder: str) -> None:
+        """Follow it with a `write`."""
+        snapshots.load(*self._snapshot(folder))
+
+    def drop_snapshots(self, folders: Sequence[str]) -> None:
+        for folder in folders:
+            snapshots.drop(self._snapshot(folder)[0])
 
     def read(self, names: Sequence[str]) -> list[tuple[Piece, torch.Tensor]]:
         """This rank's share of these checkpoint tensors, as they now are."""

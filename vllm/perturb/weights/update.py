@@ -8,6 +8,7 @@ the same bits on any device, in any order of summation and under any parallelism
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from math import frexp, fsum, sqrt
 
 import torch
@@ -21,13 +22,21 @@ from vllm.perturb.weights.row_blocks import RowBlock
 
 # More components than this would leave each too few steps of the grid.
 _COMPONENTS_PER_PRODUCT = 4096
+_COMPONENTS_IN_CACHE = 256
+_SMALL_BLOCK, _LARGE_BLOCK = 1 << 18, 1 << 22
 _GRID_BITS = 23
 _LEAST_EXPONENT = -100  # Keeps the grid clear of subnormals, which devices may flush.
 
 
-def block_elements(device: torch.device) -> int:
-    """A CPU's block stays in its cache. A GPU's is large enough to hide a launch."""
-    return 1 << 18 if device.type == "cpu" else 1 << 22
+def block_elements(device: torch.device, num_components: int = 0) -> int:
+    """A GPU's block is large enough to hide a launch, and a CPU's stays in its cache.
+
+    But each block makes its columns' signs anew, which many components make the
+    greater cost.
+    """
+    if device.type != "cpu":
+        return _LARGE_BLOCK
+    return min(_LARGE_BLOCK, max(_SMALL_BLOCK, num_components << 12))
 
 
 def _on_grid(weights: Sequence[float]) -> list[float]:
@@ -62,6 +71,7 @@ class Update(Noise):
             for component in range(rank):
                 weights[signed(seed), component] += sigma / sqrt(rank)
         keys, values = list(weights), list(weights.values())
+        self.num_components = len(keys)
         self._products = []
         for start in range(0, len(keys), _COMPONENTS_PER_PRODUCT):
             part = slice(start, start + _COMPONENTS_PER_PRODUCT)
@@ -95,9 +105,32 @@ class Update(Noise):
             kernel(part, part, layout, self._full_rank)
             yield part
         for keys, weights in self._products if row_block.takes_low_rank else ():
-            first_row, first_col = row_block.sign_indices()
-            down = self._kernels.signs(keys, name, ROWS, first_row, rows)
-            across = self._kernels.signs(keys, name, COLUMNS, first_col, cols)
-            with _true_float32():
-                part = (down * weights).t() @ across
-            yield part
+            yield self._product(row_block, keys, weights)
+
+    def _product(
+        self, row_block: RowBlock, keys: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        block, (first_row, first_col) = row_block.block, row_block.sign_indices()
+        size = _COMPONENTS_IN_CACHE if self._device.type == "cpu" else len(keys)
+        total = torch.empty(
+            block.rows, block.cols, dtype=torch.float32, device=self._device
+        )
+        with _true_float32():
+            for start in range(0, len(keys), size):
+                signs = partial(
+                    self._kernels.signs, keys[start : start + size], block.name
+                )
+                down = signs(ROWS, first_row, block.rows)
+                across = signs(COLUMNS, first_col, block.cols)
+                shorter = down if block.rows < block.cols else across
+                shorter.mul_(weights[start : start + size])
+                total.addmm_(down.t(), across, beta=int(start > 0))
+        return total
+
+    def of_parameter(self, layout: Layout, kernel: Kernel) -> torch.Tensor:
+        """The same on a whole weight, for a kernel that `draws_parameters`."""
+        shape, _, device = layout.spec
+        total = torch.zeros(shape, dtype=torch.float32, device=device)
+        wide = Layout(total, layout.blocks, None, layout.is_transposed)
+        kernel(total, total, wide, self._full_rank)
+        return total

@@ -1,6 +1,6 @@
 """One parameter's base: adding noise to it, and moving it for good."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +16,18 @@ from vllm.perturb.weights.update import Update, block_elements
 def as_bits(tensor: torch.Tensor) -> torch.Tensor:
     kinds = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
     return tensor.view(kinds[tensor.itemsize])
+
+
+def checksums(tensors: Iterable[torch.Tensor], device: torch.device) -> list[int]:
+    """The sum of each tensor's 64-bit words, at the speed of its memory."""
+    sums = []
+    for tensor in tensors:
+        in_order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        raw = tensor.permute(in_order).reshape(-1).view(torch.uint8)
+        if len(raw) % 8 or raw.storage_offset() % 8:
+            raw = torch.cat([raw, raw.new_zeros(-len(raw) % 8)])
+        sums.append(raw.view(torch.int64).sum().to(device))
+    return torch.stack(sums).tolist() if sums else []
 
 
 @dataclass
@@ -36,10 +48,12 @@ class Weight:
             yield from row_blocks_of(self.layout, self.pieces, self.low_rank)
 
     def _small_blocks(self, updates: Sequence[Update]) -> Iterator[RowBlock]:
+        assert self.layout is not None
+        num_components = max(update.num_components for update in updates)
+        size = block_elements(self.layout.spec[2], num_components)
         for row_block in self.row_blocks():
             if any(update.moves(row_block) for update in updates):
-                assert self.layout is not None
-                yield from row_block.cut(block_elements(self.layout.spec[2]))
+                yield from row_block.cut(size)
 
     def write(self, out: torch.Tensor, kernel: Kernel, noise: Noise) -> torch.Tensor:
         if self.low_rank and isinstance(noise, Update) and noise.has_low_rank:
@@ -95,6 +109,10 @@ class Weight:
             )
             return rounding.round_by(total, dtype, thresholds)
 
+        whole = None
+        if kernel.draws_parameters:
+            [update] = updates
+            whole = update.of_parameter(self.layout, kernel)
         for row_block in self._small_blocks(updates):
             base = row_block.block.view(self.base)
             exact = None if self.exact is None else row_block.block.view(self.exact)
@@ -102,7 +120,10 @@ class Weight:
             total = source.to(device, copy=True).float()
             for draw, update in enumerate(updates, first_draw):
                 if update.moves(row_block):
-                    delta = update.of(row_block, kernel)
+                    if whole is None:
+                        delta = update.of(row_block, kernel)
+                    else:
+                        delta = row_block.block.view(whole)
                     total += twins.in_stored_units(self.layout, row_block.block, delta)
                     total.clamp_(-largest, largest)
                     if exact is None:
@@ -115,10 +136,3 @@ class Weight:
             num_changed += (as_bits(after) != as_bits(base.to(device))).sum()
             base.copy_(after)
         return num_changed
-
-    def checksum(self) -> int:
-        raw = self.base.view(-1).view(torch.uint8)
-        whole = len(raw) // 8 * 8
-        return (
-            int(raw[:whole].view(torch.int64).sum()) + int(raw[whole:].sum())
-        ) % 2**64

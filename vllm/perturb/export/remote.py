@@ -7,24 +7,13 @@ from typing import Any
 
 import msgspec
 import torch
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from yarl import URL
 
 from vllm.fork.commands.client import WORK_SECONDS, Client, Refused
-from vllm.perturb.ranks import Coverage
-from vllm.perturb.state import Recipe
+from vllm.perturb.ranks import TENSORS_PATH, Listing
 from vllm.perturb.weights import wire
 from vllm.perturb.weights.pieces import Piece
-
-PATH = "/perturbation/tensors"
-
-
-class Listing(BaseModel):
-    """What a server holds, at one moment."""
-
-    weight_version: str
-    recipe: Recipe
-    coverage: Coverage
 
 
 class RemoteWeights:
@@ -39,7 +28,7 @@ class RemoteWeights:
     def _call(self, body: Any = None) -> bytes:
         try:
             # The server answers only after a switch of its weights has ended.
-            return asyncio.run(self._client.fetch(PATH, body, WORK_SECONDS))
+            return asyncio.run(self._client.fetch(TENSORS_PATH, body, WORK_SECONDS))
         except Refused as error:
             if error.status == HTTPStatus.NOT_FOUND:
                 raise ValueError(f"{error}; it needs --enable-perturb") from None

@@ -1,4 +1,4 @@
-"""`vllm perturb export`."""
+"""The command line of an export."""
 
 import argparse
 import os
@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vllm.exceptions import GracefulHTTPError
 from vllm.fork.commands import files, values
 from vllm.fork.commands.report import CommandError, exit_status
 from vllm.fork.commands.signals import interruptible
-from vllm.perturb import destination
-from vllm.perturb.state import Recipe, Term, Terms, terms_of
+from vllm.perturb import recipes
+from vllm.perturb.errors import PerturbError
+from vllm.perturb.export import destination
+from vllm.perturb.state import Recipe, Term, Terms
 
 if TYPE_CHECKING:
-    from vllm.perturb.ranks import Coverage
+    from vllm.perturb.ranks import Listing
 
 _EPILOG = """Other flags are those of `vllm serve`, such as --dtype, --perturb-exclude
 and --tensor-parallel-size. A recipe brings its server's dtype and settings."""
@@ -66,14 +67,16 @@ def _chosen(args: argparse.Namespace) -> Recipe | list[Term]:
         if args.state == "-":
             text = files.decode(sys.stdin.buffer.read(), "stdin")
         else:
-            text = files.read_text(Path(args.state))
+            text = files.read_text(Path(args.state), recipes.MAX_BYTES)
         if text.lstrip().startswith("["):
             return TypeAdapter(Terms).validate_json(text)
-        return Recipe.model_validate_json(text)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"])) or args.state
         raise ValueError(f"{place}: {first['msg']}") from None
+    recipe = recipes.parse(text.encode())
+    recipes.history_of(recipe)  # Verifies it, before a flag can change its settings.
+    return recipe
 
 
 def _engine_parser(model: str) -> argparse.ArgumentParser:
@@ -86,9 +89,10 @@ def _engine_parser(model: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _report(output: Path, recipe: Recipe, coverage: "Coverage") -> str:
-    lists = [*recipe.stored, recipe.terms]
-    num_touched, num_skipped = coverage.count([t for e in lists for t in terms_of(e)])
+def _report(output: Path, made: "Listing") -> str:
+    recipe = made.recipe
+    ranks = recipes.ranks_of(recipe)
+    num_touched, num_skipped = made.coverage.count(bool(ranks) and 0 not in ranks)
     return (
         f"Wrote {output} in {recipe.dtype}: {num_touched} tensors perturbed, "
         f"{num_skipped} left as they were"
@@ -100,7 +104,7 @@ def _export(
 ) -> str:
     from vllm.config import perturb
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.perturb.export import export
+    from vllm.perturb.export.checkpoint import export
 
     parser = _engine_parser(model)
     perturb.add_settings(parser.add_argument_group())
@@ -111,29 +115,31 @@ def _export(
         size = chosen.tensor_parallel_size if saved["noise"] == "randopt" else 1
         parser.set_defaults(dtype=chosen.dtype, tensor_parallel_size=size)
     args = parser.parse_args(rest)
-    args.perturb_config = perturb.build(args, saved)
+    args.perturb_config = perturb.build(args, saved | {"journal": "off"})
     config = EngineArgs.from_cli_args(args).create_engine_config()
     if config.parallel_config.data_parallel_size > 1:
         raise ValueError("one replica is enough: leave --data-parallel-size out")
+    recipe = recipes.blank(config)
     if isinstance(chosen, Recipe):
-        recipe = Recipe.of(config, chosen.stored, chosen.terms)
-        recipe.checkpoint = chosen.checkpoint
+        recipe.checkpoint, recipe.origin = chosen.checkpoint, chosen.origin
+        recipe.stored, recipe.terms = chosen.stored, chosen.terms
     else:
-        recipe = Recipe.of(config, [], chosen)
-    return _report(output, recipe, export(config, recipe, output))
+        recipe.terms = chosen
+    recipes.seal(recipe)
+    return _report(output, export(config, recipe, output))
 
 
 def _export_served(args: argparse.Namespace, output: Path, rest: list[str]) -> str:
     from vllm.engine.arg_utils import EngineArgs
-    from vllm.perturb.export import export_served
-    from vllm.perturb.remote import RemoteWeights
+    from vllm.perturb.export.checkpoint import export_served
+    from vllm.perturb.export.remote import RemoteWeights
 
     server = RemoteWeights(args.server, args.api_key)
     parser = _engine_parser(args.model)
     parser.set_defaults(dtype=server.listing.recipe.dtype)
     config = EngineArgs.from_cli_args(parser.parse_args(rest)).create_engine_config()
     export_served(config, server, output)
-    return _report(output, server.listing.recipe, server.listing.coverage)
+    return _report(output, server.listing)
 
 
 def main(argv: list[str]) -> int:
@@ -152,7 +158,7 @@ def main(argv: list[str]) -> int:
         except OSError as error:
             cause = f"nothing was exported to {args.output}: {error}"
             raise CommandError(cause) from None
-        except (ValueError, GracefulHTTPError) as error:
+        except (ValueError, PerturbError) as error:
             raise CommandError(str(error)) from None
         return 0
 

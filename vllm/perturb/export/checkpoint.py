@@ -7,7 +7,7 @@ is loaded as a server would load it. So the checkpoint holds the very bits serve
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +17,13 @@ from safetensors.torch import save_file
 
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader import DefaultModelLoader
-from vllm.perturb.destination import new_folder
+from vllm.perturb.export.destination import new_folder
+from vllm.perturb.export.remote import RemoteWeights
 from vllm.perturb.fingerprint import fingerprint, sample_digest
-from vllm.perturb.ranks import Coverage, results
-from vllm.perturb.remote import RemoteWeights
-from vllm.perturb.state import Checkpoint, Recipe, State, base_calls, steps_of
+from vllm.perturb.history import CHECKPOINT_VERSION
+from vllm.perturb.ranks import Coverage, Listing
+from vllm.perturb.state import Checkpoint, Recipe
+from vllm.perturb.switcher import Switcher
 from vllm.transformers_utils.repo_utils import hf_api
 from vllm.v1.executor import Executor
 
@@ -147,34 +149,41 @@ def _new_checkpoint(output: Path, config: VllmConfig, dtype: str) -> Iterator[Pa
 
 
 def _write_recipe(folder: Path, recipe: Recipe) -> None:
-    text = recipe.model_dump_json(indent=2, exclude_none=True)
+    text = recipe.model_dump_json(indent=2, exclude_defaults=True)
     (folder / _RECIPE).write_text(text + "\n")
 
 
-def export(config: VllmConfig, recipe: Recipe, output: Path) -> Coverage:
+class _Workers:
+    """An engine with no requests and no caches, for a `Switcher`."""
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
+        self._version = CHECKPOINT_VERSION
+
+    def call(self, method: str, *args: Any) -> list[Any]:
+        if method == "collective_rpc":
+            return [self._executor.collective_rpc(*args)]
+        if method == "set_weight_version":
+            [self._version] = args
+        return [self._version if method == "get_weight_version" else True]
+
+    def idle(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+def export(config: VllmConfig, recipe: Recipe, output: Path) -> Listing:
     """Load the model, and make the weights of `recipe` in it."""
-    assert config.perturb_config is not None
-    state, name = State.of(recipe), config.model_config.model
     with _new_checkpoint(output, config, recipe.dtype) as folder:
         executor = Executor.get_class(config)(config)
-
-        def on_ranks(*call: Any) -> list[Any]:
-            return results(executor.collective_rpc("perturb_rpc", args=call))
-
         try:
-            coverage = Coverage.of(on_ranks("describe"), config.perturb_config)
-            if cause := recipe.other_checkpoint(name, coverage.fingerprint):
-                raise ValueError(cause)
-            coverage.check_takes([*state.stored, state.terms], config.perturb_config)
-            for call in base_calls((), state.stored):
-                on_ranks(*call)
-            on_ranks("write", steps_of(state.terms))
-            write_weights(folder, _checkpoint(config), on_ranks, coverage)
+            switcher = Switcher(config, _Workers(executor))
+            switcher.restore(recipe)
+            made = switcher.listing()
+            write_weights(folder, _checkpoint(config), switcher.on_ranks, made.coverage)
         finally:
             executor.shutdown()
-        named = Checkpoint(name=name, fingerprint=coverage.fingerprint)
-        _write_recipe(folder, recipe.model_copy(update={"checkpoint": named}))
-    return coverage
+        _write_recipe(folder, made.recipe)
+    return made
 
 
 def export_served(config: VllmConfig, server: RemoteWeights, output: Path) -> None:
@@ -185,9 +194,8 @@ def export_served(config: VllmConfig, server: RemoteWeights, output: Path) -> No
     for name, tensor in _checkpoint(config):
         if name in known:  # A model may tell its loader to pass over some.
             samples[name], sizes[name] = sample_digest(tensor), tensor.numel()
-    if cause := recipe.other_checkpoint(
-        config.model_config.model, fingerprint(samples)
-    ):
+    ours = Checkpoint(name=config.model_config.model, fingerprint=fingerprint(samples))
+    if cause := recipe.other_checkpoint(ours):
         raise ValueError(cause)
     with _new_checkpoint(output, config, recipe.dtype) as folder:
         write_weights(

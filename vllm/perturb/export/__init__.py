@@ -1,0 +1,1 @@
+"""`vllm perturb export`: perturbed weights as a Hugging Face checkpoint."""
