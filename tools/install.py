@@ -83,7 +83,8 @@ def _build_inputs() -> list[Path]:
     names = ["setup.py", "pyproject.toml", "upstream.toml", "CMakeLists.txt"]
     globs = [*names, "requirements-dev.txt", "tools/*.py", "patches/*", "csrc/**/*.*"]
     paths = (path for pattern in globs for path in ROOT.glob(pattern))
-    return [path for path in paths if path.stem not in ("patches", "pins", "pinned")]
+    unrelated = ("circles", "patches", "pins", "pinned")
+    return [path for path in paths if path.stem not in unrelated]
 
 
 def main(environment: Path) -> None:
