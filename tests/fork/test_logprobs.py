@@ -185,7 +185,7 @@ def test_harmonys_context_decodes_nothing_until_the_reply_is_written(monkeypatch
 
     def made_by(kind):
         handler, params = object.__new__(kind), SamplingParams(logprobs=3)
-        handler.return_tokens_as_token_ids = False
+        handler.return_tokens_as_token_ids = handler.use_harmony = False
         context = contexts.HarmonyContext([], [], None, response_parser=parser)
         if kind is Responses:
             handler._prepare(request, params, context)
