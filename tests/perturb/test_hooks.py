@@ -11,14 +11,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.perturb import checkpoints, low_rank
+from tests.perturb import checkpoints, low_rank, triton_experts
 from tests.perturb.loaded import Loaded
-from vllm import _custom_ops as ops
 from vllm.config import set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.lora.request import LoRARequest
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm.model_executor.layers.fused_moe.oracle import unquantized
 from vllm.perturb.errors import Refusal
 from vllm.perturb.members.manager import MemberManager
 from vllm.v1.worker import workspace
@@ -51,25 +48,11 @@ def activate(manager, terms):
     manager.set_active_adapters(requests, SimpleNamespace(index_mapping=ids))
 
 
-def _align(topk_ids, num_experts, block_size, slots, experts, total, *_):
-    """For a CUDA kernel: each expert's slots together, padded to whole blocks."""
-    slots.fill_(topk_ids.numel())
-    at = 0
-    for expert in range(num_experts):
-        for block in torch.where(topk_ids.flatten() == expert)[0].split(block_size):
-            if len(block):
-                slots[at : at + len(block)], experts[at // block_size] = block, expert
-                at += block_size
-    total.fill_(at)
-
-
 @pytest.fixture
 def experts_run(monkeypatch):
     workspace.init_workspace_manager(torch.device("cpu"))
     if IS_INTERPRETED:
-        monkeypatch.setattr(unquantized, "cpu_experts", lambda: TritonExperts)
-        monkeypatch.setattr(ops, "moe_align_block_size", _align)
-        monkeypatch.setattr(ops, "moe_sum", lambda x, out, *_: torch.sum(x, 1, out=out))
+        triton_experts.install(monkeypatch.setattr)
     yield
     workspace.reset_workspace_manager()
 

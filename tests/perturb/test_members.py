@@ -1,10 +1,14 @@
 """Members on the shared servers, which have three slots and four sequences."""
 
+from contextlib import ExitStack
+
 import pytest
+import requests
 
 from tests.perturb import low_rank
 from tests.perturb.client import PROMPT, put
 from tests.perturb.members import assert_match_merged, name_of, sample
+from tests.support.receiver import wait_until
 
 A = {"seed": 7, "sigma": 0.004, "rank": 1}
 B = {"seed": 2**64 - 1, "sigma": 0.002, "rank": 1}
@@ -25,6 +29,47 @@ def test_more_members_than_slots_wait_their_turn(server, tmp_path):
     assert [card["id"] for card in server.get("/v1/models").json()["data"]] == [
         server.model
     ]
+
+
+def test_a_member_that_waits_for_a_place_is_not_overtaken(server):
+    """Upstream would let later requests for the running members keep their places."""
+
+    def arrive(seed, max_tokens):
+        name = name_of(server, A | {"seed": seed})
+        body = server.completion(PROMPT[:4], max_tokens, model=name, stream=True)
+        reply = requests.post(
+            f"{server.url}/v1/completions",
+            json=body,
+            headers=server.headers,
+            stream=True,
+        )
+        assert reply.ok
+        return reply
+
+    def await_requests(running, waiting):
+        wait_until(
+            lambda: (
+                server.metric("vllm:num_requests_running") == running
+                and server.metric("vllm:num_requests_waiting") == waiting
+            )
+        )
+
+    with ExitStack() as stack:
+        holders = [stack.enter_context(arrive(seed, 1000)) for seed in range(3)]
+        await_requests(3, 0)
+        first = stack.enter_context(arrive(99, 1))
+        await_requests(3, 1)
+        second = stack.enter_context(arrive(0, 1))  # A fourth sequence would fit.
+        await_requests(3, 2)
+        holders[1].close()
+        assert first.text.endswith("[DONE]\n\n")
+        assert second.text.endswith("[DONE]\n\n")
+
+
+def test_plain_base_names_the_base(server):
+    body = server.completion(PROMPT, 8, model="base")
+    [choice] = server.ok("/v1/completions", body)["choices"]
+    assert choice["token_ids"] == server.greedy(PROMPT, 8)
 
 
 def test_the_prefix_cache_keeps_members_apart(server, tmp_path):

@@ -7,19 +7,19 @@ from hypothesis import strategies as st
 from vllm.config import LoRAConfig
 from vllm.config.perturb import PerturbConfig, with_members
 from vllm.exceptions import VLLMValidationError
-from vllm.lora.request import LoRARequest
 from vllm.perturb.members import names
 from vllm.perturb.state import Term
 
 
-def table(members=2, adapters=None):
-    config = PerturbConfig(members=members)
-    return names.MemberRequests(adapters or {}, ["org/model", "alias@2"], config)
+def table(members=2):
+    return names.MemberNames(["org/model", "alias@2"], PerturbConfig(members=members))
 
 
 @given(st.integers(0, 2**64 - 1), st.floats(0, 1000), st.booleans())
 def test_a_name_gives_back_the_numbers_that_python_printed(seed, sigma, negate):
-    request = table()[f"alias@2@seed={seed},sigma={sigma}" + ",negate" * negate]
+    name = f"alias@2@seed={seed},sigma={sigma}" + ",negate" * negate
+    assert table().accepts(name)
+    request = table().adapter_of(name)
     assert names.parse(request.lora_path) == Term(seed=seed, sigma=sigma, negate=negate)
 
 
@@ -46,30 +46,31 @@ def test_a_name_gives_back_the_numbers_that_python_printed(seed, sigma, negate):
 )
 def test_a_malformed_name_is_told_its_mistake_and_the_form(settings, cause):
     with pytest.raises(VLLMValidationError) as caught:
-        table()[f"base@{settings}"]
+        table().accepts(f"base@{settings}")
     assert cause.encode() in str(caught.value).encode()
     assert names.FORM in str(caught.value)
 
 
 def test_other_names_are_left_to_upstream():
-    for name in (None, "", "org/model", "alias@2", "base", "other@seed=7,sigma=1"):
-        assert name not in table()
-    adapter = LoRARequest("base@seed=1", 1, "/adapter")
-    without = table(0, {adapter.lora_name: adapter})
-    assert without["base@seed=1"] is adapter
-    assert "org/model@v2" not in without
+    for name in (None, "", "org/model", "alias@2", "other@seed=7,sigma=1"):
+        assert not table().accepts(name)
+    without = table(0)  # Such a server may have real adapters.
+    assert not without.accepts("org/model@v2")
+    assert not without.accepts("base")
     with pytest.raises(VLLMValidationError, match="start it with --perturb-members"):
-        without["base@seed=7,sigma=1"]
+        without.accepts("base@seed=7,sigma=1")
 
 
 def test_a_name_keeps_its_id_while_in_use_and_old_names_are_forgotten(monkeypatch):
     monkeypatch.setattr(names, "_NUM_REMEMBERED", 8)
-    members, busy = table(), "base@seed=0,sigma=0.5"
-    ids = {members[busy].lora_int_id}
-    for seed in range(100):
-        ids.add(members[f"base@seed={seed},sigma=1"].lora_int_id)
-        ids.add(members[busy].lora_int_id)
-    assert (len(ids), len(members._recent), len(members)) == (101, 8, 0)
+    members = table()
+
+    def id_of(seed):
+        return members.adapter_of(f"base@seed={seed},sigma=1").lora_int_id
+
+    ids = {id_of(each) for seed in range(100) for each in (0, seed)}
+    assert len(ids) == 100
+    assert id_of(1) not in ids
 
 
 def test_members_refuse_the_flags_that_they_cannot_work_with():

@@ -12,6 +12,7 @@ from torch.nn.functional import gelu, linear, silu
 
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
+from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import (
     LoRAExpertsMixin,
 )
@@ -56,6 +57,11 @@ direct_register_custom_op(
 
 
 class UnfusedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
+    _context: MoELoRAContext | None = None
+
+    def set_lora_context(self, ctx: MoELoRAContext) -> None:
+        self._context = ctx
+
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """The weights stay as they were loaded."""
         if (activation := self.moe_config.activation) not in _ACTIVATIONS:
@@ -87,25 +93,17 @@ class UnfusedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        hook: Any = self._lora_context
-        product = torch.ops.vllm.experts_linear
+        context, product = self._context, torch.ops.vllm.experts_linear
         experts = topk_ids if expert_map is None else expert_map[topk_ids]
         up = product(hidden_states, w1, self.w1_bias, experts)
-        if hook is not None:
-            *_, tokens = hook.up(
-                hook, y=up, x=hidden_states, topk_ids=experts, expert_map=None
-            )
+        if context is not None:
+            noise: Any = context.punica_wrapper
+            tokens = noise.tokens_of(context.local_token_lora_mapping)
+            noise.add_up(up, hidden_states, tokens, experts)
         inner = self._activated(activation, up.flatten(0, 1))
         down = product(inner, w2, self.w2_bias, experts)
         if not apply_router_weight_on_input:
             down *= topk_weights.unsqueeze(-1)
-        if hook is not None:
-            hook.down(
-                hook,
-                y=down,
-                x=inner,
-                topk_weights=topk_weights,
-                expert_ids_lora=experts,
-                token_lora_mapping=tokens,
-            )
+        if context is not None:
+            noise.add_down(down, inner, tokens, experts, topk_weights)
         output.copy_(down.sum(1))

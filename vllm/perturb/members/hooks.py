@@ -1,4 +1,4 @@
-"""Add each token's member's noise to what a linear layer or its experts compute.
+"""Add each token's member's noise to what a layer computes.
 
 The layers keep their classes, weights and kernels. The noise is added to their outputs
 in real units, before any reduction across ranks, so it is not rounded to FP8.
@@ -7,19 +7,15 @@ in real units, before any reduction across ranks, so it is not rounded to FP8.
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 
-from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels.segments import Segment, segment_table
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
 from vllm.perturb.kernels.signs import SignKernels
-from vllm.perturb.members.cpu_experts import UnfusedExperts
 from vllm.perturb.weights.row_blocks import RowBlock
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import direct_register_custom_op
@@ -136,78 +132,3 @@ def hook_linear(layer: Any, site: Site, tokens: torch.Tensor) -> None:
     method.apply = _LinearHook(layer.quant_method.apply, site, tokens)
     layer.quant_method = method
     layer.requires_unquantized_input = True
-
-
-class _ExpertsHook:
-    """Stands in for the context that upstream's experts hold for LoRA."""
-
-    aux_stream = None
-    original_hidden_states: torch.Tensor | None = None
-    local_token_lora_mapping: torch.Tensor | None = None
-
-    def __init__(self, sites: dict[str, Site], tokens: torch.Tensor) -> None:
-        self._up, self._down = sites.get("w13_weight"), sites.get("w2_weight")
-        self._tokens = tokens
-        # Under data parallelism, upstream gathers this from every replica along with
-        # the tokens, and leaves the result in `local_token_lora_mapping`.
-        self.punica_wrapper = SimpleNamespace(
-            token_mapping_meta=SimpleNamespace(token_lora_mapping=tokens)
-        )
-
-    def up(
-        self,
-        _: Any,
-        *,
-        y: torch.Tensor,
-        x: torch.Tensor,
-        topk_ids: torch.Tensor,
-        expert_map: torch.Tensor | None,
-        **unused: Any,
-    ) -> tuple[None, torch.Tensor, None, torch.Tensor]:
-        """Upstream hands what this returns to `down`."""
-        gathered = self.local_token_lora_mapping
-        tokens = self._tokens if gathered is None else gathered
-        experts = topk_ids if expert_map is None else expert_map[topk_ids]
-        if self._up is not None:
-            self._up.add(y, x, tokens, experts)
-        return None, experts, None, tokens
-
-    def down(
-        self,
-        _: Any,
-        *,
-        y: torch.Tensor,
-        x: torch.Tensor,
-        topk_weights: torch.Tensor,
-        expert_ids_lora: torch.Tensor,
-        token_lora_mapping: torch.Tensor,
-        **unused: Any,
-    ) -> None:
-        if self._down is not None:
-            self._down.add(y, x, token_lora_mapping, expert_ids_lora, topk_weights)
-
-
-def hook_experts(layer: Any, sites: dict[str, Site], tokens: torch.Tensor) -> None:
-    layer._ensure_moe_quant_config_init()
-    kernel = getattr(layer.quant_method, "moe_kernel", None)
-    experts = kernel.fused_experts if kernel else None
-    if not kernel or not isinstance(
-        experts, TritonExperts | MarlinExperts | UnfusedExperts
-    ):
-        raise Refusal(
-            "members need the experts' products apart: use --moe-backend triton"
-        )
-    if layer.apply_router_weight_on_input:
-        raise cannot_take(min(s.name for s in sites.values()), "its input is gated")
-    hook: Any = _ExpertsHook(sites, tokens)
-    if (parallel := layer.moe_config.moe_parallel_config).dp_size > 1:
-        # Otherwise the experts would not get the other replicas' unquantised inputs.
-        can_gather = parallel.use_ep or experts.quant_dtype is None
-        if not can_gather or not hasattr(kernel.prepare_finalize, "set_lora_context"):
-            raise Refusal(
-                "under data parallelism, members need --enable-expert-parallel and "
-                "--all2all-backend allgather_reducescatter"
-            )
-        kernel.prepare_finalize.set_lora_context(hook)
-    experts.set_lora_context(hook)
-    vars(experts).update(apply_w13_lora=hook.up, apply_w2_lora=hook.down)

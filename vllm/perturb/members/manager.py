@@ -15,7 +15,7 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels.signs import token_row
-from vllm.perturb.members import hooks, names
+from vllm.perturb.members import experts, hooks, names
 from vllm.perturb.weights.loader import PerturbLoader
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import async_tensor_h2d
@@ -80,7 +80,7 @@ class MemberManager:
 
     def _hook_experts(self) -> None:
         for module, sites in self._experts:
-            hooks.hook_experts(module, sites, self._tokens)
+            experts.hook(module, sites, self._tokens)
 
     def check_coverage(self) -> None:
         """Once warmed up: a commit must not move a weight that members did not."""

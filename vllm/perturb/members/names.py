@@ -1,10 +1,9 @@
 """A member's name, such as `MODEL@seed=7,sigma=0.001,negate`."""
 
-from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import count
-from typing import Any
 
+from cachetools import LRUCache
 from pydantic import ValidationError
 
 from vllm.config.perturb import PerturbConfig
@@ -14,7 +13,7 @@ from vllm.perturb.state import Term
 
 FORM = "MODEL@seed=7,sigma=0.001, with ,negate at the end for the opposite noise"
 ANY_MODEL = "base"
-"""It may stand for the served model's name."""
+"""It may stand for the served model's name, before an `@` or alone."""
 
 _MAX_SETTINGS_LENGTH = 200
 _MAX_ID = 2**31 - 1  # The runners keep adapters' ids in int32.
@@ -55,51 +54,40 @@ def check(settings: str, config: PerturbConfig) -> None:
         raise VLLMValidationError(cause, parameter="model") from None
 
 
-class MemberRequests(dict[str, LoRARequest]):
-    """Upstream's table of loaded adapters, which here also knows every member's name.
+class MemberNames:
+    """Upstream's routes ask this about a `model` that they do not know themselves."""
 
-    Each of upstream's routes asks whether its `model` is in that table, so a malformed
-    name is refused from there. Members are not listed among the table's items.
-    """
-
-    def __init__(
-        self,
-        adapters: Mapping[str, LoRARequest],
-        served_names: Sequence[str],
-        config: PerturbConfig,
-    ) -> None:
-        super().__init__(adapters)
+    def __init__(self, served_names: Sequence[str], config: PerturbConfig) -> None:
         self._served_names = served_names
         self._config = config
-        self._recent: OrderedDict[str, LoRARequest] = OrderedDict()
+        self._recent: LRUCache[str, LoRARequest] = LRUCache(_NUM_REMEMBERED)
         self._numbers = count()
 
-    def __contains__(self, name: Any) -> bool:
-        return super().__contains__(name) or self._member(name) is not None
-
-    def __missing__(self, name: str) -> LoRARequest:
-        if (request := self._member(name)) is None:
-            raise KeyError(name)
-        return request
-
-    def _member(self, name: str | None) -> LoRARequest | None:
+    def accepts(self, name: str | None) -> bool:
+        """Whether `name` is a member's, or `base`. A malformed member's gets a 400."""
         if not name or name in self._served_names:
-            return None
+            return False
+        if name == ANY_MODEL:
+            return bool(self._config.members)
         if name in self._recent:
-            self._recent.move_to_end(name)
-            return self._recent[name]
+            return True
         model, _, settings = name.rpartition("@")
         if model != ANY_MODEL and model not in self._served_names:
-            return None
+            return False
         if not self._config.members and "seed" not in settings:
-            return None  # A real adapter may be given such a name.
+            return False  # A real adapter may be given such a name.
         check(settings, self._config)
-        request = self._recent[name] = LoRARequest(
-            lora_name=name,
-            lora_int_id=next(self._numbers) % _MAX_ID + 1,
-            lora_path=settings,
-            base_model_name=self._served_names[0],
-        )
-        if len(self._recent) > _NUM_REMEMBERED:
-            self._recent.popitem(last=False)
-        return request
+        return True
+
+    def adapter_of(self, name: str) -> LoRARequest | None:
+        """What the engine takes for an accepted name. The base needs nothing."""
+        if name == ANY_MODEL:
+            return None
+        if name not in self._recent:
+            self._recent[name] = LoRARequest(
+                lora_name=name,
+                lora_int_id=next(self._numbers) % _MAX_ID + 1,
+                lora_path=name.rpartition("@")[2],
+                base_model_name=self._served_names[0],
+            )
+        return self._recent[name]

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, model_validator
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork.bodies import JsonBody
 from vllm.perturb import commits, errors, recipes
-from vllm.perturb.members.names import MemberRequests
+from vllm.perturb.members.names import MemberNames
 from vllm.perturb.ranks import TENSORS_PATH, Listing
 from vllm.perturb.service.engine import ServedEngine
 from vllm.perturb.state import (
@@ -106,8 +106,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     app.state.perturb = ServedEngine(app.state.engine_client)
     await app.state.perturb.start()
     models = app.state.openai_serving_models
-    models.lora_requests = MemberRequests(
-        models.lora_requests,
+    models.members = MemberNames(
         [path.name for path in models.base_model_paths],
         app.state.engine_client.vllm_config.perturb_config,
     )
