@@ -6,11 +6,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tests.tinker.support import generate_reply, payload
+from tests.tinker.support import payload
 from vllm.tinker import mapping
 from vllm.tinker.errors import AbortedError, SampleError
+from vllm.tinker.results import Call, Choice
 from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
-from vllm.utils.serial_utils import numpy2base64
 
 
 def engine_params(**fields):
@@ -93,10 +93,10 @@ def test_unseeded_samples_do_not_leave_their_seeds_to_the_server():
 
 
 def test_nan_from_a_stock_server_is_an_error():
-    scores = numpy2base64(np.full((2, 2), np.nan, np.float32))
+    scores = np.full((2, 2), np.nan, np.float32)
 
     async def generate(body):
-        return generate_reply(prompt_token_id_logprobs=scores)
+        return Call([], [], scores)
 
     with pytest.raises(SampleError, match="gave NaN"):
         asyncio.run(mapping.sample(SampleRequest.parse(targets([1] * 4)), generate))
@@ -167,7 +167,7 @@ def test_an_unfinished_sample_fails_the_request_and_cancels_the_rest(reason, sta
     async def generate(body):
         started.append(body)
         if len(started) == 3:
-            return generate_reply(finish_reason=reason)
+            return Call([Choice(reason, [], [], None)], [], None)
         try:
             await asyncio.sleep(60)
         finally:

@@ -10,8 +10,8 @@ import requests
 from tests.support.checks import PROMPT
 from tests.tinker import support
 from tests.tinker.support import KEY, payload, tokens_of, wait_for_requests
+from vllm.fork.bodies import MAX_BYTES
 from vllm.tinker import RemoteInferenceClient, SampleError
-from vllm.tinker.bodies import MAX_BODY_BYTES
 
 EOS = 2
 ENDLESS = {"max_tokens": 1000}
@@ -205,7 +205,7 @@ def test_a_body_must_be_json_of_a_bounded_size(served):
 
     assert post(b"{") == (400, "body")
     assert post(b"{}", "text/plain") == (400, "Content-Type")
-    assert post(b" " * (MAX_BODY_BYTES + 1)) == (413, "body")
+    assert post(b" " * (MAX_BYTES + 1)) == (413, "body")
 
 
 @pytest.mark.parametrize(

@@ -4,11 +4,8 @@ from typing import TypeVar
 
 from fastapi import Request
 
-from vllm.fork.bodies import MAX_BYTES
 from vllm.tinker.errors import refusing
 from vllm.tinker.schemas import Body
-
-MAX_BODY_BYTES = MAX_BYTES
 
 BodyT = TypeVar("BodyT", bound=Body)
 

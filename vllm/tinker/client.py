@@ -1,7 +1,9 @@
 """Sample from one or several vLLM servers, stock ones included."""
 
 import asyncio
+import base64
 import hashlib
+import io
 import random
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,13 +12,15 @@ from itertools import count
 from typing import Any, Self
 
 import aiohttp
+import numpy as np
 import orjson
 from yarl import URL
 
 from vllm.tinker import mapping
 from vllm.tinker.errors import NaNError, SampleError
-from vllm.tinker.mapping import Json
-from vllm.tinker.schemas import SampleRequest
+from vllm.tinker.results import Call, Choice, Position
+from vllm.tinker.schemas import Json, SampleRequest
+from vllm.tinker.scores import FLOOR
 
 CONNECT_TIMEOUT_S = 10.0
 FIRST_PAUSE_S = 0.5
@@ -44,6 +48,34 @@ def _cause(content: bytes) -> str:
         return str(orjson.loads(content)["error"]["message"])
     except (ValueError, LookupError, TypeError):
         return content[:500].decode(errors="replace")
+
+
+def _choice(choice: Json) -> Choice:
+    positions = []
+    for step in (choice["logprobs"] or {}).get("content") or ():
+        # Stock writes the floor for NaN too, and no token that unlikely is sampled.
+        if step["logprob"] <= FLOOR:
+            raise NaNError
+        entries = [step, *(step.get("top_logprobs") or ())]
+        positions.append({entry["token_id"]: entry["logprob"] for entry in entries})
+    versions = choice.get("weight_versions")
+    return Choice(choice["finish_reason"], choice["token_ids"], positions, versions)
+
+
+def _prompt_position(token: int, row: Json | None) -> Position:
+    if not row:
+        return {}
+    return {int(key): row[key]["logprob"] for key in (str(token), *row)}
+
+
+def _call_of(body: Json, reply: Json) -> Call:
+    rows = reply.get("prompt_logprobs") or ()
+    saved = reply.get("prompt_token_id_logprobs")
+    return Call(
+        [_choice(choice) for choice in reply["choices"]],
+        list(map(_prompt_position, body["token_ids"], rows)),
+        np.load(io.BytesIO(base64.b64decode(saved))) if saved else None,
+    )
 
 
 class RemoteInferenceClient:
@@ -159,7 +191,7 @@ class RemoteInferenceClient:
 
     async def _generate(
         self, urls: list[str], headers: dict[str, str], body: Json
-    ) -> Json:
+    ) -> Call:
         pause = FIRST_PAUSE_S
         for attempt in range(self._max_retries + 1):
             if attempt:
@@ -169,8 +201,8 @@ class RemoteInferenceClient:
             status, content = await self._post(url, headers, body)
             if status == HTTPStatus.OK:
                 try:
-                    return orjson.loads(content)
-                except ValueError:
+                    return _call_of(body, orjson.loads(content))
+                except orjson.JSONDecodeError:
                     status, content = HTTPStatus.BAD_GATEWAY, b"the reply is not JSON"
             if status == HTTPStatus.BAD_REQUEST and _UNWRITABLE in content:
                 raise NaNError

@@ -7,12 +7,11 @@ and makes a call per sample. The samples are the same however they are grouped.
 import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
-from http import HTTPStatus
 
-from vllm.tinker.errors import AbortedError, NaNError, SampleError
-from vllm.tinker.schemas import MAX_SAMPLES, SampleRequest
-from vllm.tinker.schemas import Json as Json
-from vllm.tinker.scores import FLOOR, PromptScores, likeliest
+from vllm.tinker import results
+from vllm.tinker.results import Call
+from vllm.tinker.schemas import MAX_SAMPLES, Json, SampleRequest
+from vllm.tinker.scores import PromptScores
 
 GENERATE_PATH = "/inference/v1/generate"
 
@@ -74,35 +73,8 @@ def generate_bodies(request: SampleRequest, max_n: int = 1) -> list[Json]:
     return bodies
 
 
-def _sequence(request: SampleRequest, choice: Json) -> Json:
-    reason = choice["finish_reason"]
-    if reason == "abort":
-        raise AbortedError
-    if reason not in ("stop", "length"):
-        raise SampleError(
-            HTTPStatus.INTERNAL_SERVER_ERROR, f"the sample ended with {reason!r}"
-        )
-    steps = choice["logprobs"]["content"]
-    # Stock writes the floor for NaN too, and no token that unlikely is ever sampled.
-    if any(step["logprob"] <= FLOOR for step in steps):
-        raise NaNError
-    sequence = {
-        "tokens": choice["token_ids"],
-        "logprobs": [step["logprob"] for step in steps],
-        "stop_reason": reason,
-    }
-    if k := request.topk_sample_logprobs:
-        sequence["topk_logprobs"] = [
-            likeliest(((top["token_id"], top) for top in step["top_logprobs"]), k)
-            for step in steps
-        ]
-    if request.return_weight_versions:
-        sequence["weight_versions"] = choice["weight_versions"]
-    return sequence | choice.get("written", {})
-
-
 async def sample(
-    request: SampleRequest, generate: Callable[[Json], Awaitable[Json]], max_n: int = 1
+    request: SampleRequest, generate: Callable[[Json], Awaitable[Call]], max_n: int = 1
 ) -> Json:
     """Make the calls at once. The first to fail cancels the others."""
     result: Json = {
@@ -113,16 +85,18 @@ async def sample(
     }
     bodies = generate_bodies(request, max_n)
 
-    async def call(body: Json) -> list[Json]:
-        reply = await generate(body)
-        sequences = [_sequence(request, choice) for choice in reply["choices"]]
+    async def sequences_of(body: Json) -> list[Json]:
+        call = await generate(body)
+        sequences = [
+            await results.sequence(request, c, call.pack) for c in call.choices
+        ]
         if body is bodies[0]:
-            result.update(PromptScores(request).read(reply))
+            result.update(await results.prompt_fields(request, call))
         return sequences
 
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(call(body)) for body in bodies]
+            tasks = [group.create_task(sequences_of(body)) for body in bodies]
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from failures.exceptions[0].__cause__
     computed = [sequence for task in tasks for sequence in task.result()]

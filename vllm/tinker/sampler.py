@@ -17,10 +17,10 @@ from vllm.fork.logprobs import deferred
 from vllm.fork.logprobs.tokens import OutputRequest, Tokens
 from vllm.logger import init_logger
 from vllm.outputs import RequestOutput
-from vllm.tinker import mapping, written
+from vllm.tinker import arrays, mapping
 from vllm.tinker.errors import AbortedError, BrokenWeightsError, SampleError
-from vllm.tinker.mapping import Json
-from vllm.tinker.schemas import SampleRequest
+from vllm.tinker.results import Call
+from vllm.tinker.schemas import Json, SampleRequest
 from vllm.utils import random_uuid
 
 logger = init_logger(__name__)
@@ -85,12 +85,13 @@ class Sampler:
             max(1, _MAX_CALL_TOKENS // request.prompt.num_tokens),
         )
 
-        async def generate(body: Json) -> Json:
+        async def generate(body: Json) -> Call:
             body["request_id"] = f"{prefix}-{next(indexes)}"
             # One call starts in each turn of the event loop, so /health gets its turns.
+            # `pace` would miss the work, which follows an await inside the handler.
             async with self._turn:
                 await asyncio.sleep(0)
-            return await written.reply(request, await self._generate(body, inner))
+            return arrays.call_of(await self._generate(body, inner))
 
         try:
             async with Access.of(self._engine).together():

@@ -4,11 +4,7 @@ Row r of a prompt is the model's prediction of token r + 1. The engine scores ev
 from one start on, and may take the rows before it from the prefix cache.
 """
 
-import base64
-import io
-from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
@@ -16,12 +12,6 @@ from vllm.tinker.errors import NaNError
 from vllm.tinker.schemas import Json, SampleRequest, TokenMatrix
 
 FLOOR = -9999.0  # JSON has no minus infinity; upstream's routes write this instead.
-
-
-def likeliest(entries: Iterable[tuple[int | str, Json]], k: int) -> list[list[Any]]:
-    """Besides the top k, the engine lists the actual token, however unlikely it is."""
-    pairs = [[int(token), entry["logprob"]] for token, entry in entries]
-    return sorted(pairs, key=lambda pair: -pair[1])[:k]
 
 
 class _Targets:
@@ -94,25 +84,3 @@ class PromptScores:
         if self._targets is None or scores is None:
             return {}
         return {"target_prompt_logprobs": self._targets.result(scores, self._start)}
-
-    def read(self, reply: Json) -> Json:
-        """The result's fields, from the reply to a call with `params`."""
-        if "written" in reply:
-            return reply["written"]
-        request = self._request
-        fields: Json = {}
-        if self._targets:
-            saved = base64.b64decode(reply["prompt_token_id_logprobs"])
-            fields = self.of_targets(np.load(io.BytesIO(saved)))
-        if self._first_row is None:
-            return fields
-        unscored = [None] * self.num_unscored
-        rows = reply["prompt_logprobs"][len(unscored) :]
-        if request.wants_prompt_logprobs:
-            scored = zip(rows, request.prompt.joined()[len(unscored) :], strict=True)
-            values = (row[str(token)]["logprob"] for row, token in scored)
-            fields["prompt_logprobs"] = [*unscored, *values]
-        if k := request.topk_prompt_logprobs:
-            tops = (likeliest(row.items(), k) for row in rows)
-            fields["topk_prompt_logprobs"] = [*unscored, *tops]
-        return fields

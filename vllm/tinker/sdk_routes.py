@@ -16,9 +16,8 @@ from pydantic import Field, StrictInt
 
 from vllm.tinker import bodies, wire
 from vllm.tinker.errors import AbortedError, BrokenWeightsError, SampleError
-from vllm.tinker.mapping import Json
 from vllm.tinker.sampler import Sampler
-from vllm.tinker.schemas import MAX_NAME_LENGTH, Body, Name, SampleRequest
+from vllm.tinker.schemas import MAX_NAME_LENGTH, Body, Json, Name, SampleRequest
 from vllm.tinker.sessions import Sessions
 
 LONG_POLL_S = 30.0  # The SDK gives up on a poll after 45 s.

@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from vllm.tinker import tables
-from vllm.tinker.mapping import Json
+from vllm.tinker.schemas import Json
 
 MEDIA_TYPE = "application/x-protobuf"
 
