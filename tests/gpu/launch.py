@@ -16,15 +16,15 @@ from tests.support.server import INSPECTED, ONE_PROCESS, SMALL, Server, ServerEx
 # These also start their server without PoC. Only in float32 or without the compiler,
 # whose tuning differs from one start to the next, must the two agree closely.
 PARITY_CASES = ("dense-graphs", "dense-eager", "fp8-eager")
-# Members put hooks on every layer. A host that mines has none, and nor has this case.
+# Members would take a second server here, which is slow to compile.
 WITHOUT_MEMBERS = "fp8-graphs"
 
 _FEATURES = (
-    "--enable-replay",
     "--sampling-noise=philox",
     "--enable-tinker",
     "--enable-perturb",
 )
+_MEMBERS = "--perturb-members=3"
 _POC = ("--enable-poc", "--poc-step-tokens=128", "--poc-callback-interval=0.2")
 # A step of over 64 tokens runs compiled, but outside any graph.
 _GRAPHS = (
@@ -121,20 +121,29 @@ def serve(order, case):
     path = model.save()
     flags = [*SMALL, f"--dtype={model.dtype}", *_FEATURES, *_GRAPHS * has_graphs]
     flags.append(f"--perturb-base={'device' if has_graphs else 'host'}")
-    if case != WITHOUT_MEMBERS:
-        flags.append("--perturb-members=3")
     if order.machine.has_gpu and model.dtype == "float32":
         flags.append("--attention-backend=TRITON_ATTN")
     # Triton would multiply float32 as TF32, which keeps only 10 bits of it.
     env = {"TRITON_F32_DEFAULT": "ieee"}
-    servers = [KeptServer(order, f"{case}.server", path, [*flags, *_POC], env)]
+    # With experts, a server that mines or replays takes no members.
+    has_experts = kind != "dense"
+    voting = [*flags, "--enable-replay", *[_MEMBERS] * (not has_experts)]
+    wanted = {"server": [*voting, *_POC]}
     if case in PARITY_CASES:
-        servers.append(KeptServer(order, f"{case}.without-poc", path, flags, env))
+        wanted["without-poc"] = voting
+    if has_experts and case != WITHOUT_MEMBERS:
+        wanted["members"] = [*flags, _MEMBERS]
+    servers = {
+        name: KeptServer(order, f"{case}.{name}", path, its_flags, env)
+        for name, its_flags in wanted.items()
+    }
     tensors = checkpoints.read(path)
     oracle = oracle_of(path, tensors)
-    with side_by_side(*servers):
+    with side_by_side(*servers.values()):
         yield Subject(
-            *(servers[0], tensors, oracle, model.limits, *servers[1:]),
+            *(servers["server"], tensors, oracle, model.limits),
+            without_poc=servers.get("without-poc"),
+            with_members=servers.get("members"),
             has_graphs=has_graphs,
             is_null=order.machine.is_null,
         )

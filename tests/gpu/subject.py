@@ -52,6 +52,8 @@ class Subject:
     oracle: Oracle
     limits: Limits
     without_poc: Client | None = None
+    with_members: Server | None = None
+    """If `server` cannot have them."""
     has_graphs: bool = False
     is_null: bool = False
     found: Found | None = None

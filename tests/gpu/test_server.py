@@ -306,6 +306,9 @@ def test_perturbation(subject):
 
 @on([case for case in SERVED if case != WITHOUT_MEMBERS])
 def test_population(subject):
+    miner = subject.server
+    subject = replace(subject, server=subject.with_members or miner)
+
     def ask(term):
         return subject.greedy(PROMPTS[:1], 16, model=name_of(subject.server, term))
 
@@ -317,7 +320,7 @@ def test_population(subject):
         subject.logprobs(title, answers, _merged(subject, [term]))
     subject.moved(of_members[-1])
     # The last step was a member's, and PoC must not inherit its noise.
-    subject.vectors("a nonce after them", subject.server.generate([0]))
+    subject.vectors("a nonce after them", miner.generate([0]))
 
 
 @everywhere

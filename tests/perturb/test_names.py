@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.perturb.loaded import configure
 from vllm.config import LoRAConfig
 from vllm.config.perturb import PerturbConfig, with_members
+from vllm.config.poc import PocConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.perturb.members import names
 from vllm.perturb.state import Term
@@ -78,3 +80,12 @@ def test_members_refuse_the_flags_that_they_cannot_work_with():
         with_members(PerturbConfig(members=2), LoRAConfig())
     with pytest.raises(ValueError, match="--perturb-noise counter"):
         with_members(PerturbConfig(members=2, noise="randopt"), None)
+
+
+@pytest.mark.parametrize(
+    "voting", [{"poc_config": PocConfig()}, {"enable_replay": True}]
+)
+def test_a_host_that_votes_takes_no_members_on_experts(tiny_model, voting):
+    members = PerturbConfig(members=2, exclude=["*.experts.*"])
+    with pytest.raises(ValueError, match="would change proofs and votes"):
+        configure(tiny_model("qwen3_moe"), perturb_config=members, **voting)

@@ -12,7 +12,7 @@ from vllm.config.poc import PocConfig
 from vllm.gonka import profile
 
 if TYPE_CHECKING:
-    from vllm.config import LoRAConfig, VllmConfig
+    from vllm.config import LoRAConfig, ModelConfig, VllmConfig
 
 
 @dataclass(kw_only=True)
@@ -24,7 +24,17 @@ class ForkArgs(Features):
         """The fields of `ForkConfig` that `VllmConfig` is made with."""
         return {"features": self.only_features(), "perturb_config": self.perturb_config}
 
-    def with_members(self, adapters: "LoRAConfig | None") -> "LoRAConfig | None":
+    def with_members(
+        self, adapters: "LoRAConfig | None", model: "ModelConfig"
+    ) -> "LoRAConfig | None":
+        is_voting = self.poc_config is not None or self.enable_replay
+        has_members = self.perturb_config is not None and self.perturb_config.members
+        if is_voting and has_members and model.is_moe:
+            raise ValueError(
+                "On a model with experts, --perturb-members does not work with "
+                "--enable-poc or --enable-replay: members need other kernels for the "
+                "experts, whose rounding would change proofs and votes"
+            )
         return with_members(self.perturb_config, adapters)
 
     def fit_sizes(self: Any, *context: Any) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from vllm.config import VllmConfig
-from vllm.logger import init_logger
 from vllm.lora.request import LoRARequest
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
@@ -19,8 +18,6 @@ from vllm.perturb.members import experts, hooks, names
 from vllm.perturb.weights.loader import PerturbLoader
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import async_tensor_h2d
-
-logger = init_logger(__name__)
 
 # The path of the adapters that upstream warms up and captures its graphs with.
 _WARM_UP_PATH = "/not/a/real/path"
@@ -65,11 +62,6 @@ class MemberManager:
             raise ValueError(f"Cannot serve members: {refusal}") from None
         loader.weights.check_members = self.check_coverage
         loader.weights.rehook_members = self._hook_experts
-        if self._experts and config.poc_config is not None:
-            logger.warning(
-                "Members need experts' kernels of their own, which Proof of Compute "
-                "then runs on too. Leave --perturb-members out on a host that mines."
-            )
         self.remove_all_adapters()
 
     def _site(self, weight: Weight) -> hooks.Site:
