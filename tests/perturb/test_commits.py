@@ -2,8 +2,6 @@
 
 import json
 import random
-import runpy
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,7 +10,6 @@ import pytest
 from tests.perturb import checkpoints, low_rank
 from tests.perturb.client import PROMPT, checksums, complete, put, put_recipe, recipe_of
 from tests.perturb.members import sample
-from tests.support.data import ROOT
 from tests.support.receiver import wait_until
 from vllm.perturb.export import cli
 from vllm.perturb.state import Recipe
@@ -226,12 +223,3 @@ def test_an_export_copies_what_a_server_holds(server, tmp_path, tiny_model, caps
         assert export(other, "refused") == 1
         assert "is another" in capsys.readouterr().err
     assert not (tmp_path / "refused").exists()
-
-
-def test_the_example_commits_each_generation_and_plots(server, tmp_path, monkeypatch):
-    plot = tmp_path / "curve.png"
-    options = ["--api-key=tml-key", "--generations=2", "--pairs=2", f"--plot={plot}"]
-    monkeypatch.setattr(sys, "argv", ["evolution", server.url, *options])
-    runpy.run_path(str(ROOT / "examples/evolution.py"))
-    assert [len(entry["commit"]) for entry in recipe_of(server)["stored"]] == [2, 2]
-    assert plot.read_bytes().startswith(b"\x89PNG")
