@@ -13,11 +13,12 @@ BIN := $(abspath $(VENV))/bin
 SERVER = $(BIN)/vllm serve $(MODEL) --enable-poc --host 127.0.0.1 --enforce-eager \
 	--max-num-seqs 16 --kv-cache-memory-bytes 2G $(ARGS)
 # A test file's servers are its own, so a file stays with one worker.
-PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --durations 15
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
+	--durations 15
 # The environment's programs, such as ninja, serve torch's compiler too.
 export PATH := $(BIN):$(PATH)
 
-.PHONY: install demo serve test test-full gpu-check gpu-kit gpu-kit-rehearsal \
+.PHONY: install demo serve test test-full test-all gpu-check gpu-kit gpu-kit-rehearsal \
 	gpu-rehearsal lint check-patches pins stock clean
 
 install:
@@ -34,6 +35,10 @@ test: install lint
 
 test-full: install stock
 	$(PYTEST) -m slow
+
+# Both in one run, which starts the shared servers once.
+test-all: install stock
+	$(PYTEST) -m 'not gpu'
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

@@ -1,5 +1,6 @@
 import os
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -11,11 +12,21 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # The journal of commits must stay out of the user's home.
 _STATE = tempfile.TemporaryDirectory()
 os.environ["XDG_STATE_HOME"] = _STATE.name
+os.environ["PYTHONPATH"] = str(Path(__file__).parent / "support/site")
+
+# They start first, and then the other slow files, so that no core idles at the end.
+_LONGEST = ["test_matrix", "test_cuda_models", "test_faults", "test_image"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 pytest_plugins = ["tests.gpu.plugin"]
+
+
+def pytest_collection_modifyitems(items):
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    places = {name: place - len(_LONGEST) for place, name in enumerate(_LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, item.path not in slow))
 
 
 @pytest.fixture(scope="session")

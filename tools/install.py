@@ -6,6 +6,7 @@ of our files is then replaced by a link. Folders are never linked: uninstalling 
 delete the checkout's files.
 """
 
+import compileall
 import os
 import subprocess
 import sys
@@ -77,6 +78,8 @@ def _link(flavour: Flavour) -> None:
         (site / path).parent.mkdir(parents=True, exist_ok=True)
         (site / path).unlink(missing_ok=True)
         (site / path).symlink_to(ROOT / path)
+        # The wheel's bytecode is stale for the link, which has another time stamp.
+        compileall.compile_file(site / path, quiet=2)
 
 
 def _build_inputs() -> list[Path]:

@@ -5,11 +5,13 @@ from unittest.mock import patch
 
 import torch
 
+from tests.support import attention
 from tests.support.taped_worker import TapedWorker
+from tests.support.workers import QuickWorker
 from vllm.distributed import get_world_group
 from vllm.poc import projection
 from vllm.poc.engine.step import Inputs
-from vllm.poc.kernels import Kernels, cpp
+from vllm.poc.kernels import cpp
 
 
 def stale_block_hash(poc):
@@ -66,10 +68,9 @@ def stale_route_seeds(poc):
     return patch.object(graphs, "inputs", Stale(*graphs.inputs))
 
 
-class FaultyWorker(TapedWorker):
+class FaultyWorker(TapedWorker, QuickWorker):
     def load_model(self, **options):
-        # PoC's Triton kernels have tests of their own, and are slow to interpret.
-        Kernels.for_device = lambda device: Kernels(cpp, "C++")
+        attention.install()
         self._faults = ExitStack()
         super().load_model(**options)
 

@@ -28,9 +28,12 @@ UNCHECKED = {"POC_SELF_CHECK": "off"}
 # The self-check takes a minute under the interpreter.
 INTERPRETED = {"TRITON_INTERPRET": "1"} | UNCHECKED
 # Opens `Server.rpc`, and lets workers load classes from this checkout.
-INSPECTED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(ROOT)}
+_PATHS = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+INSPECTED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(_PATHS)}
 # The worker runs in the engine core's process, which saves a third of the start.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+# For several ranks: its processes are forked, and so need not import vLLM again.
+FORKED = {"TESTS_FORK": "1"}
 # Upstream would bind each rank to cores of its own, and two are too few for that.
 _SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 

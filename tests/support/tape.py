@@ -56,19 +56,15 @@ class Tape:
     """It has the methods of `torch.cuda.CUDAGraph` that vLLM calls."""
 
     num_captured = 0
+    capturing = None
     _recorder = _Recorder()
 
     def capture_begin(self, pool=None):
         Tape.num_captured += 1
         self.kernels = self._recorder.kernels = []
-        launch = GridExecutor.__call__
-
-        def recorded(*args, **kwargs):
-            self.kernels.append(partial(launch, *args, **kwargs))
-            with _disable_current_modes():
-                self.kernels[-1]()
-
+        recorded = as_kernel(GridExecutor.__call__)
         self._recording = ExitStack()
+        self._recording.enter_context(patch.object(Tape, "capturing", self))
         self._recording.enter_context(patch.object(GridExecutor, "__call__", recorded))
         self._recording.enter_context(self._recorder)
 
@@ -79,6 +75,18 @@ class Tape:
     def replay(self):
         for kernel in self.kernels:
             kernel()
+
+
+def as_kernel(function):
+    """A tape takes it as one kernel, which may read its tensors as it likes."""
+
+    def launch(*args, **kwargs):
+        if Tape.capturing:
+            Tape.capturing.kernels.append(partial(function, *args, **kwargs))
+        with _disable_current_modes():
+            function(*args, **kwargs)
+
+    return launch
 
 
 @contextmanager

@@ -19,6 +19,16 @@ class Reseeding:
         set_random_seed(self.model_config.seed)
 
 
+class QuickWorker(CPUWorker):
+    """PoC's Triton kernels have tests of their own, and are slow to interpret."""
+
+    def load_model(self, **options):
+        from vllm.poc.kernels import Kernels, cpp
+
+        Kernels.for_device = lambda device: Kernels(cpp, "C++")
+        super().load_model(**options)
+
+
 class CountingWorker(CPUWorker):
     def num_compilations(self):
         return {"frames": len(get_compilation_metrics())}

@@ -106,12 +106,9 @@ def test_pip_installs_a_git_url_that_mines(tmp_path, tiny_model, receiver):
         checks.assert_mines_beside_chat(server, Oracle(model), receiver)
 
 
-def test_the_cpu_patches_alone_give_a_stock_baseline(tmp_path, tiny_model):
-    wheel = build_wheel(tmp_path, VLLM_TARGET_DEVICE="cpu", POC_BUILD_STOCK="1")
-    with zipfile.ZipFile(wheel) as archive:
-        assert not [name for name in archive.namelist() if "poc" in Path(name).parts]
-        assert b"poc" not in archive.read("vllm/v1/request.py")
-    model = tiny_model("llama")
-    with Server(model, env=ONE_PROCESS, bin_dir=install(wheel, tmp_path)) as server:
-        assert server.get("/version").json()["version"] == f"{PIN.version}+stock.cpu"
-        assert server.greedy(checks.PROMPT, 8) == Oracle(model).greedy(checks.PROMPT, 8)
+def test_the_stock_baseline_holds_nothing_of_poc():
+    """The tests of `vllm parity` serve it."""
+    [package] = ROOT.glob(".venv-stock/lib/*/site-packages/vllm")
+    assert package.with_name(f"vllm-{PIN.version}+stock.cpu.dist-info").exists()
+    assert not (package / "poc").exists()
+    assert "poc" not in (package / "v1/request.py").read_text()

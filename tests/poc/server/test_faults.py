@@ -7,7 +7,7 @@ import pytest
 from tests.support import checks, restart, tiny_models
 from tests.support.oracle import Oracle
 from tests.support.receiver import wait_until
-from tests.support.server import INSPECTED, INTERPRETED, Server
+from tests.support.server import FORKED, INSPECTED, INTERPRETED, Server
 
 pytestmark = pytest.mark.slow
 
@@ -16,14 +16,14 @@ CHAIN = {"seq_len": 2, "max_tokens": 1}
 
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    # Attention runs under the interpreter here, so the model is smaller than usual.
+    # One layer for each rank.
     with patch.dict(tiny_models._COMMON, num_hidden_layers=2, num_key_value_heads=1):
         model = tiny_models.save("minimax_m2", tmp_path_factory.mktemp("m") / "model")
     flags = ["--enable-poc", "--worker-cls=tests.support.faults.FaultyWorker"]
     flags += [restart.FLAG, "--self-check=on"]
     flags += ["--poc-step-tokens=24", "--max-num-batched-tokens=32", "--block-size=32"]
     flags += ["--pipeline-parallel-size=2"]
-    env = INSPECTED | INTERPRETED | {"TAPED_PIECES": "breakable"}
+    env = FORKED | INSPECTED | INTERPRETED | {"TAPED_PIECES": "breakable"}
     with Server(model, *flags, env=env) as server:
         yield server
 

@@ -7,12 +7,13 @@ import pytest
 from tests.replay.network import REPLAY_FLAGS, assert_replays_and_audits
 from tests.support import checks, tiny_models
 from tests.support.oracle import Oracle
-from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
+from tests.support.server import FORKED, INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
 pytestmark = pytest.mark.slow
 
 POC = ["--enable-poc", "--poc-step-tokens=40", "--poc-callback-interval=0.2"]
 POC += REPLAY_FLAGS
+QUICK = "--worker-cls=tests.support.workers.QuickWorker"
 # Two of these, in one pass, do not fit a step.
 CHAIN = {"seq_len": 17, "max_tokens": 6}
 
@@ -83,15 +84,16 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
 
 
 @pytest.mark.parametrize(
-    ("family", "flag", "env"),
+    ("flags", "env"),
     [
-        ("qwen3_moe", "--tensor-parallel-size=2", {}),
-        ("qwen3_moe", "--pipeline-parallel-size=2", INTERPRETED),
+        # Its ranks are spawned, as a host's are.
+        (["--tensor-parallel-size=2"], {}),
+        (["--pipeline-parallel-size=2", QUICK], FORKED | INSPECTED | INTERPRETED),
     ],
     ids=["tp", "pp-async-gpu-runner"],
 )
-def test_model_split_over_two_ranks(tiny_model, receiver, family, flag, env):
-    with Server(tiny_model(family), *POC, flag, env=env) as server:
+def test_model_split_over_two_ranks(tiny_model, receiver, flags, env):
+    with Server(tiny_model("qwen3_moe"), *POC, *flags, env=env) as server:
         oracle = check(server, receiver)
         checks.assert_survives_preemption(server, oracle, seq_len=130 if env else 1000)
         checks.assert_chain_survives_preemption(server, oracle, 12 if env else 100)
@@ -101,7 +103,7 @@ def test_model_split_over_two_ranks(tiny_model, receiver, family, flag, env):
 def test_data_parallel(tiny_model, receiver, family):
     args = ["--data-parallel-size=2", "--api-server-count=2"]
     # Being set lets the ranks share a NUMA node; being 0 leaves their threads unbound.
-    env = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    env = FORKED | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
     with Server(tiny_model(family), *POC, *args, env=env) as server:
         assert "so one API server runs" in server.log
         # One nonce leaves the other rank idle; with MoE it must still take part.
@@ -116,9 +118,8 @@ def test_speculative_decoding_for_chat(tiny_model, receiver):
     drafts = json.dumps(
         {"method": "draft_model", "model": model, "num_speculative_tokens": 2}
     )
-    with Server(
-        model, *POC, f"--speculative-config={drafts}", env=INTERPRETED | ONE_PROCESS
-    ) as server:
+    flags = *POC, QUICK, f"--speculative-config={drafts}"
+    with Server(model, *flags, env=INSPECTED | INTERPRETED | ONE_PROCESS) as server:
         checks.assert_matches_oracle(server, Oracle(model), [0, 1, 2, 3, 4], seq_len=1)
         assert server.metric("vllm:spec_decode_num_drafts_total") == 0
         check(server, receiver)

@@ -6,19 +6,16 @@ import torch
 from triton.runtime.autotuner import Autotuner
 
 from tests.support.cuda_models import twins
-from vllm.poc.kernels import Kernels, cpp
+from tests.support.workers import QuickWorker
 from vllm.v1.worker.cpu.utils import CPUKVBlockZeroer
-from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.gpu import model_runner
 
 
-class Worker(CPUWorker):
+class Worker(QuickWorker):
     def load_model(self, **options):
         torch.cuda.is_current_stream_capturing = lambda: False
         # The interpreter cannot time a kernel, so the first configuration wins.
         Autotuner._bench = lambda *args, **kwargs: [0.0] * 3
-        # These have tests of their own under the interpreter, where they are slow.
-        Kernels.for_device = lambda device: Kernels(cpp, "C++")
         model_runner.KVBlockZeroer = CPUKVBlockZeroer
         name = self.model_config.hf_config.model_type
         importlib.import_module(f"tests.support.cuda_models.{name}").install()
