@@ -1,7 +1,7 @@
 """Build the null GPU, put a process on it, and read what that process did.
 
 The null GPU stands in for the CUDA libraries of H100s. Its kernels do nothing, so it
-proves paths and no numbers. docs/rehearsal.md says what it checks.
+proves paths and no numbers. docs/development.md says what it checks.
 """
 
 import os
