@@ -23,10 +23,10 @@ _HERE = Path(__file__).parent
 _NAMES = """
 annotated-types anyio apache-tvm-ffi blake3 cachetools cbor2 compressed-tensors fastapi
 httpx2 jmespath jsonschema jsonschema-specifications llguidance loguru
-model-hosting-container-standards msgspec openai orjson oss-harmony partial-json-parser
-prometheus-fastapi-instrumentator pybase64 pydantic pydantic-core python-multipart pyzmq
-referencing rpds-py setproctitle sniffio starlette typing-extensions typing-inspection
-uvicorn watchfiles xgrammar
+model-hosting-container-standards msgspec openai orjson oss-harmony outlines-core
+partial-json-parser prometheus-fastapi-instrumentator pybase64 pydantic pydantic-core
+python-multipart pyzmq referencing rpds-py setproctitle sniffio starlette
+typing-extensions typing-inspection uvicorn watchfiles xgrammar
 """
 PACKAGES = _NAMES.split()
 _FLASH_ATTENTION = "vllm/vllm_flash_attn/_vllm_fa3_C.abi3.so"
