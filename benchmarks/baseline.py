@@ -131,7 +131,7 @@ class BaselineWorker:
         return output
 
     def sample(self, hidden_states: torch.Tensor, batch: Any) -> Any:
-        from vllm.v1.outputs import LogprobsTensors
+        from vllm.v1.results import StepResults
         from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
         nonces = [self.nonces[req_id] for req_id in batch.req_ids]
@@ -146,9 +146,9 @@ class BaselineWorker:
         num_sampled = torch.tensor(done, dtype=torch.int32, device=vectors.device)
         zeros = torch.zeros_like(num_sampled)
         tokens = zeros.long()[:, None]
-        logprobs = LogprobsTensors(tokens, vectors, zeros)
+        results = StepResults(nonces=vectors)
         return (
-            SamplerOutput(tokens, logprobs, None, num_sampled, zeros),
+            SamplerOutput(tokens, None, None, num_sampled, zeros, results=results),
             num_sampled,
             zeros,
         )

@@ -60,8 +60,8 @@ def test_the_networks_variables_work_and_a_flag_beats_them(parse):
 
 def test_the_gonka_profile_gives_rounds_the_engine_and_validation_a_share(parse):
     config = parse(VLLM_POC_PROFILE="gonka")
-    assert (config.priority, config.guaranteed_share) == ("poc", 0.5)
-    assert parse("--poc-priority=chat").guaranteed_share == 0
+    assert (config.priority, config.guaranteed_share(False)) == ("poc", 0.5)
+    assert parse("--poc-priority=chat").guaranteed_share(False) == 0
 
 
 @pytest.mark.parametrize(

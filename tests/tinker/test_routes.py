@@ -29,7 +29,7 @@ from vllm.fork.logprobs.rows import Rows
 from vllm.fork.logprobs.tokens import OutputRequest
 from vllm.logprobs import FlatLogprobs, Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.poc.service.gate import ROUND_ACTIVE, InferenceGate
+from vllm.poc.service.round_refusal import ROUND_ACTIVE, RoundRefusal
 from vllm.tinker import routes, sdk_routes, sessions
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -83,7 +83,7 @@ def app(engine):
     app.state.serving_tokens = engine
     register_scale_out_api_routers(app, ("generate",))
     routes.attach(app)
-    app.add_middleware(InferenceGate, is_closed=lambda: engine.in_round)
+    app.add_middleware(RoundRefusal, is_closed=lambda: engine.in_round)
     app.add_middleware(AuthenticationMiddleware, tokens=[support.KEY])
     return app
 

@@ -43,7 +43,8 @@ class PocConfig:
     engine: chat in flight is aborted and new chat gets 503 until the round ends."""
     share: Annotated[float, Field(ge=0, lt=1)] | None = None
     """The share of engine time that PoC is guaranteed while chat is busy. Unset, it is
-    0 with priority "chat" and 0.5 with priority "poc"."""
+    0.5 with priority "poc" and while a validation or a waited-for job runs, and
+    otherwise 0."""
     step_tokens: Annotated[int, Field(ge=0)] = 0
     """The most tokens in a PoC step, which bounds how long new chat waits. With 0 it
     is 512 on a CPU and --max-num-batched-tokens on a GPU, which the profile raises to
@@ -112,11 +113,10 @@ class PocConfig:
             return self.step_tokens
         return min(self.step_tokens, max(self.step_tokens // 4, 1024))
 
-    @property
-    def guaranteed_share(self) -> float:
+    def guaranteed_share(self, is_urgent: bool) -> float:
         if self.share is not None:
             return self.share
-        return 0.5 if self.priority == "poc" else 0.0
+        return 0.5 if self.priority == "poc" or is_urgent else 0.0
 
 
 _VARIABLES = {

@@ -1,7 +1,7 @@
 """The verdict on a prover's artifacts: count mismatches, then apply a binomial test.
 
-The prefill scheme's vectors are compared here. `service/audit.py` finds the decode
-scheme's mismatches, and uses `tally` too.
+The prefill scheme's vectors are compared here. `service/trajectories.py` finds the
+decode scheme's mismatches, and uses `tally` too.
 """
 
 from collections.abc import Sequence

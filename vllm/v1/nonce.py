@@ -65,6 +65,8 @@ class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     way: Way = Way()
     awaits_next: bool = False
     """Hold it back until the next probe has come, so that they start in one step."""
+    is_urgent: bool = False
+    """A vote or a waiting caller depends on it, so it goes before a round's nonces."""
 
     @property
     def k_dim(self) -> int:

@@ -234,6 +234,46 @@ def test_a_round_does_not_keep_another_blocks_nonce_out(
     assert engine.finished.index("poc-other") <= NUM_SLOTS
 
 
+@pytest.mark.parametrize("num_chats", [0, 300])
+@pytest.mark.parametrize("num_blocks", [17, 100], ids=["blocks", "slots"])
+def test_urgent_nonces_wait_for_neither_a_wave_nor_busy_chat(
+    make_engine, num_blocks, num_chats
+):
+    engine = make_engine(share=None, num_slots=8, num_blocks=num_blocks)
+    for index in range(24):
+        engine.add_nonce(index, 10, "round", max_tokens=100)
+    for _ in range(30):
+        engine.step()
+    for index in range(num_chats):
+        engine.add_chat(index, 8, 10 + index % 7)
+    for _ in range(10):
+        engine.step()
+    start, job = engine.now, {f"poc-job{index}" for index in range(4)}
+    for index in range(4):
+        engine.add_nonce(f"job{index}", 10, "job", max_tokens=20, is_urgent=True)
+    steps = []
+    while not job <= set(engine.finished):
+        steps += filter(None, [engine.step()])
+        # Alone, the job takes 21 steps. It has 3/4 of the time, or 3/8 beside chat.
+        assert engine.now - start < (100 if num_chats else 32)
+    others = [name for step in steps for name in step.keys() - job]
+    assert any(name.startswith("chat" if num_chats else "poc") for name in others)
+    engine.drain()
+    assert len(engine.finished) == 28 + num_chats
+
+
+def test_a_pause_that_waits_lets_a_wave_end_while_more_nonces_wait(make_engine):
+    engine = make_engine()
+    engine.add_nonce(0, 10, max_tokens=20)
+    for _ in range(3):
+        engine.step()
+    engine.add_nonce(1, 10, max_tokens=20)
+    engine.add_nonce(2, 10, max_tokens=20, is_urgent=True)
+    engine.scheduler.set_pause_state(PauseState.PAUSED_NEW)
+    engine.drain()
+    assert engine.finished == ["poc-0"]
+
+
 def test_nonces_decode_together(make_engine):
     engine = make_engine()
     for index in range(NUM_SLOTS):
@@ -364,8 +404,8 @@ def test_a_pause_holds_nonces_back(make_engine):
     assert engine.finished == ["poc-0"]
 
 
-@pytest.mark.parametrize("share", [0.0, 0.5])
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("share", [0.0, None, 0.5])
+@pytest.mark.parametrize("seed", range(8))
 def test_any_traffic_finishes_and_frees_everything(make_engine, seed, share):
     rng = random.Random(seed)
     engine = make_engine(share=share, policy=rng.choice(["fcfs", "priority"]))
@@ -375,7 +415,8 @@ def test_any_traffic_finishes_and_frees_everything(make_engine, seed, share):
         if action < 0.3:
             seq_len = rng.choice([1, 9, 48, 130, 255])
             max_tokens = min(rng.choice([0, 0, 1, 30]), 255 - seq_len)
-            engine.add_nonce(index, seq_len, rng.choice("ab"), max_tokens)
+            shape = seq_len, rng.choice("ab"), max_tokens
+            engine.add_nonce(index, *shape, is_urgent=rng.random() < 0.3)
             expected.add(f"poc-{index}")
         elif action < 0.38:
             engine.add_chat(index, rng.randint(1, 200), rng.randint(1, 20))

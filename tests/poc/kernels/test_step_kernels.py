@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import torch
 
+from tests.poc.kernels.plain_step import DecodeStep
 from tests.poc.kernels.test_against_twins import DEVICE, DTYPES, KERNELS, states
 from tests.support import oracle
 from vllm.poc import chain, seeds
-from vllm.poc.engine.decode import DecodeStep
 from vllm.poc.engine.slots import Slots
 from vllm.poc.engine.step import Inputs, Step
 from vllm.poc.kernels import twins

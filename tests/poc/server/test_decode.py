@@ -33,7 +33,6 @@ def test_other_work_gets_in_during_a_round(served, oracle, receiver):
     with served.mining(url=receiver.url, scheme="decode", batch_size=0, **shape):
         wait_until(served.num_mined, 300)
         assert served.status()["config"]["max_tokens"] == 9
-        # The same block shares the round's steps; the other two need their own.
         checks.assert_decodes_like_the_oracle(served, oracle, [8, 9], **SHAPE)
         checks.assert_decodes_like_the_oracle(
             served, oracle, [8], block_hash="b", **SHAPE
@@ -56,3 +55,20 @@ def test_steps_outside_a_graph_are_counted_as_such(either_runner):
     either_runner.generate([0], decode=True, **SHAPE)
     after = either_runner.metric("vllm:poc_graph_steps_total")
     assert after - before == SHAPE["max_tokens"] + 1
+
+
+@pytest.mark.parametrize("mode", ["abort", "wait", "keep"])
+def test_a_validation_goes_on_after_a_pause(served, mode):
+    shape = {"decode": True, "seq_len": 5, "max_tokens": 30}
+    honest = served.generate(range(6), **shape)
+    steps = served.metric("vllm:poc_steps_total")
+    ids = [served.validate(honest, wait=False, **shape)["request_id"]]
+    wait_until(lambda: served.metric("vllm:poc_steps_total") > steps)
+    served.ok(f"/pause?mode={mode}")
+    try:
+        ids.append(served.validate(honest, wait=False, **shape)["request_id"])
+        assert served.poll(ids[1])["status"] in ("queued", "running")
+    finally:
+        served.ok("/resume")
+    for verdict in map(served.result, ids):
+        assert (verdict["n_total"], verdict["n_mismatch"]) == (6, 0)

@@ -16,6 +16,7 @@ from tests.support.client import Client
 from tests.support.receiver import wait_until
 from tests.support.server import free_port
 from vllm.config.poc import PocConfig
+from vllm.poc.engine.beacon import Beacon
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.node import Node
 from vllm.poc.service.routes import add_routes
@@ -31,7 +32,9 @@ class PretendEngine:
         self.vllm_config = SimpleNamespace(
             poc_config=poc_config,
             scheduler_config=SimpleNamespace(max_num_seqs=16),
-            parallel_config=SimpleNamespace(data_parallel_size=1),
+            parallel_config=SimpleNamespace(
+                data_parallel_size=1, enable_fault_tolerance=False
+            ),
             cache_config=SimpleNamespace(
                 block_size=16,
                 kv_cache_size_tokens=4096,
@@ -62,6 +65,7 @@ class PretendEngine:
         self.responds = threading.Event()  # Cleared, it is in a long step.
         self.responds.set()
         self.num_asking = 0
+        self.beacon = Beacon(across_nodes=False)
 
     async def add_request_async(self, request):
         self.requests[request.request_id] = request
@@ -79,6 +83,7 @@ class PretendEngine:
         await asyncio.to_thread(self.responds.wait)
         if method == "collective_rpc":
             survey = {"stage": 0, "num_gates": 0, "obstacle": "", "graphs": {}}
+            survey["beacon"] = self.beacon.address
             return [[{"survey": survey, "wrong_kernels": []}[args[-1][0]]]]
         return {
             "is_sleeping": [False, self.asleep],
@@ -86,7 +91,7 @@ class PretendEngine:
         }[method]
 
     def _output(self, request_id, request):
-        if self.aborting:
+        if self.aborting or self.asleep:
             return EngineCoreOutput(request_id, [], finish_reason=FinishReason.ABORT)
         nonce, num_tokens = request.poc, request.sampling_params.max_tokens
         rng, tokens = np.random.default_rng(nonce.pick_seed), [0]
@@ -152,6 +157,7 @@ def _serve(hidden_size=32, self_check="off", prepare=None, **settings):
     finally:
         server.should_exit = True
         thread.join(20)
+        engine.beacon.socket.close()
         assert not thread.is_alive()
 
 

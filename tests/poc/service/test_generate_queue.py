@@ -1,5 +1,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.support.client import POW
 from tests.support.receiver import wait_until
 from vllm.poc import seeds
@@ -144,6 +146,18 @@ def test_a_nonce_that_the_engine_aborts_fails_the_job_and_not_the_queue(node):
     assert "did not compute nonce 1: abort" in node.result(node.enqueue([1]))["error"]
     node.engine.aborting = False
     assert node.result(node.enqueue([1]))["status"] == "completed"
+
+
+@pytest.mark.parametrize("wait", [False, True])
+def test_a_validation_goes_on_after_a_pause(node, wait):
+    honest, engine = node.generate(range(5)), node.engine
+    engine.asleep, before = True, engine.num_asking
+    with ThreadPoolExecutor(1) as pool:
+        reply = pool.submit(node.validate, honest, wait)
+        wait_until(lambda: engine.num_asking > before + 1)
+        engine.asleep = False
+    verdict = reply.result() if wait else node.result(reply.result()["request_id"])
+    assert (verdict["n_total"], verdict["n_mismatch"]) == (5, 0)
 
 
 def test_a_prover_cannot_dodge_the_vote_with_a_negative_nonce(node):

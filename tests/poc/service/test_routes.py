@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -7,7 +8,9 @@ from hypothesis import strategies as st
 from tests.support.client import POW
 from tests.support.receiver import wait_until
 from vllm.fork.access import Access, Use
-from vllm.poc.service.schemas import MAX_BODY_BYTES, MAX_NONCES, RoundRequest
+from vllm.fork.bodies import MAX_BYTES
+from vllm.poc.service import liveness
+from vllm.poc.service.schemas import MAX_NONCES, RoundRequest
 from vllm.version import __version__
 
 NAN = float("nan")
@@ -153,7 +156,7 @@ def test_a_body_that_is_no_object_is_400(node, data):
 
 
 def test_a_huge_body_is_413_even_in_chunks(node):
-    chunks = (b" " * (1 << 20) for _ in range((MAX_BODY_BYTES >> 20) + 1))
+    chunks = (b" " * (1 << 20) for _ in range((MAX_BYTES >> 20) + 1))
     assert node.post(f"{POW}/generate", data=chunks).status_code == 413
 
 
@@ -197,6 +200,19 @@ def test_chat_comes_back_however_a_round_fails(serve, fault):
     wait_until(lambda: node.status()["status"] == "IDLE")
     assert node.post("/v1/completions").status_code == 200
     assert Access.of(node.engine).check(Use.INFERENCE)
+
+
+def test_a_lost_worker_ends_the_round_and_a_slow_one_does_not(serve, monkeypatch, log):
+    monkeypatch.setattr(liveness, "TICK_SECONDS", 0.05)
+    node = serve()
+    node.engine.held = True
+    node.ok(f"{POW}/init/generate", node.body())
+    time.sleep(40 * liveness.TICK_SECONDS)
+    assert node.status()["status"] == "GENERATING"
+    node.engine.beacon.socket.close()
+    wait_until(lambda: node.status()["status"] == "IDLE")
+    assert "rank 0 no longer answers" in log()
+    assert node.post(f"{POW}/init/generate", node.body()).status_code == 503
 
 
 def test_users_text_cannot_forge_a_log_line(node, log):

@@ -1,23 +1,23 @@
 """The scheduler under `--enable-poc`. Every step is either all chat or all PoC.
 
-Upstream's `schedule` runs once per step and is shown only one kind of request, so its
-admission, chunking and preemption work unchanged. Between steps both kinds share one
-`running` list, but waiting nonces are kept apart from waiting chat. `policy` decides
-which kind runs, and `waves` which nonces.
+Upstream's `schedule` runs once per step and is offered only one kind of request, so its
+admission, chunking and preemption work unchanged. Both kinds share one `running` list,
+but waiting nonces are kept apart from waiting chat. `policy` decides which kind runs,
+and `lanes` and `waves` which nonces.
 """
 
 import time
-from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from collections import Counter, deque
+from collections.abc import Iterable
+from functools import partial
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
+from vllm.poc.engine.lanes import Lane, Lanes, nonce_of
 from vllm.poc.engine.policy import Demand, StepPolicy
-from vllm.poc.engine.waves import Plan, Waves
+from vllm.poc.engine.waves import Waves
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -25,60 +25,79 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.metrics.stats import SchedulerStats
-from vllm.v1.nonce import NonceParams
+from vllm.v1.offer import Offer
 from vllm.v1.outputs import ModelRunnerOutput
-from vllm.v1.request import Request
+from vllm.v1.request import Request, RequestStatus
 from vllm.v1.results import NonceResult
 
 logger = init_logger(__name__)
 
 # The most of PoC's share that the self-check takes. It lets a check end on a busy host.
 _PROBE_SHARE = 0.02
+# In any other status, a waiting request waits for something besides room.
+_READY = RequestStatus.WAITING, RequestStatus.PREEMPTED
 
 
-def _nonce(request: Request) -> NonceParams:
-    assert request.poc is not None
-    return request.poc
+class _Launch(NamedTuple):
+    """A step that has not finished yet."""
+
+    time: float
+    lane: Lane | None
+    """None in a step of chat's."""
+    is_contested: bool
+    is_counted: bool
+    """Whether it shows in PoC's metrics."""
+
+
+def _within(num_tokens: int, requests: Iterable[Request]) -> Iterable[Request]:
+    """Those that a step of `num_tokens` would begin."""
+    for request in requests:
+        if num_tokens <= 0:
+            return
+        yield request
+        num_tokens -= request.num_tokens
 
 
 class PocScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._waiting_nonces: OrderedDict[str, Request] = OrderedDict()
-        self._held_probes: dict[str, Request] = {}
-        self._in_step = False
         super().__init__(*args, **kwargs)
         config = self._config = PocConfig.of(self.vllm_config)
-        self._waves = Waves(
-            self.vllm_config, self.kv_cache_manager, self.max_num_active_reqs
+        self._lanes = Lanes(
+            partial(
+                Waves, self.vllm_config, self.kv_cache_manager, self.max_num_active_reqs
+            )
         )
-        self._step_policy = StepPolicy(config.guaranteed_share)
-        # Launch times of unfinished steps, whether both kinds wanted each, and whether
-        # it counts in PoC's metrics.
-        self._launches: deque[tuple[float, bool, bool]] = deque()
+        self._held_probes: dict[str, Request] = {}
+        self._step_policy = StepPolicy(0)
+        self._launches: deque[_Launch] = deque()
         self._last_finish = 0.0
         self._poc_had_engine = False
-        self._num_nonces = self._num_probes = 0
-        self._step_keys: Counter[Hashable] = Counter()
+        self._num_probes = 0
         self._ended: dict[str, list[int]] = {}
         self._counts: Counter[str] = Counter()
         logger.info(
             "%s: PoC steps of %d tokens", type(self).__name__, config.step_tokens
         )
 
-    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
+    @property
+    def _may_enter(self) -> bool:
+        return self.pause_state == PauseState.UNPAUSED
+
+    def schedule(
+        self, throttle_prefills: bool = False, offer: Offer | None = None
+    ) -> SchedulerOutput:
         demand = self._demand()
         if not demand.poc:
             self._step_policy.forgive()
-        share = self._config.guaranteed_share
-        only_probes = self._num_nonces == self._num_probes
+        share = self._config.guaranteed_share(bool(self._lanes.urgent.num_nonces))
+        only_probes = self._lanes.num_nonces == self._num_probes
         self._step_policy.share = min(share, _PROBE_SHARE) if only_probes else share
-        poc, counted = self._step_policy.poc_goes(demand), False
+        poc, lane, counted = self._step_policy.poc_goes(demand), None, False
         if poc:
-            leader, plan = self._plan()
-            output, counted = self._schedule_nonces(plan), not leader.way.is_probe
+            lane = self._lanes.next(self._may_enter)
+            output, counted = self._schedule_nonces(lane)
         else:
-            with self._chat_view():
-                output = super().schedule(throttle_prefills)
+            output = super().schedule(throttle_prefills, self._offer_chat())
 
         empty = not output.total_num_scheduled_tokens
         self._step_policy.launched(demand, poc, empty)
@@ -88,40 +107,135 @@ class PocScheduler(Scheduler):
                 self._counts["steps_overlapped"] += bool(self._launches)
             elif not poc and self._poc_had_engine and demand.poc:
                 self._counts["yields"] += 1
-            self._launches.append((time.monotonic(), demand.contested, counted))
+            now = time.monotonic()
+            self._launches.append(_Launch(now, lane, demand.contested, counted))
             self._poc_had_engine = counted
         return output
 
-    def _schedule_nonces(self, plan: Plan) -> SchedulerOutput:
-        with self._poc_view(plan):
-            output = super().schedule()
-        if plan.pauses_decoding and not output.total_num_scheduled_tokens:
-            self._waves.is_full = self._pause_state == PauseState.UNPAUSED
+    def _demand(self) -> Demand:
+        if not (num_nonces := self._lanes.num_nonces):
+            return Demand(chat=True, poc=False)
+        chat = []
+        if len(self.requests) > num_nonces:
+            chat = [request for request in self.running if request.poc is None]
+        _, num_waiting = super().get_request_counts()
+        return Demand(
+            chat=bool(chat) or num_waiting > self.num_waiting_for_streaming_input,
+            poc=len(chat) < len(self.running) or self._may_enter,
+            chat_in_flight=any(request.num_in_flight_tokens for request in chat),
+        )
+
+    def _running_in(self, lane: Lane) -> list[Request]:
+        if len(self.requests) == lane.num_nonces:
+            return self.running
+        is_urgent = lane is self._lanes.urgent
+        return [r for r in self.running if r.poc and r.poc.is_urgent == is_urgent]
+
+    def _move_last(self, offered: list[Request]) -> int:
+        """Put these at the end of `running`, and return the index of the first."""
+        if len(offered) < len(self.running):
+            chosen = set(offered)
+            self.running = [r for r in self.running if r not in chosen] + offered
+        return len(self.running) - len(offered)
+
+    def _schedule_nonces(self, lane: Lane) -> tuple[SchedulerOutput, bool]:
+        """Returns the step, and whether it shows in PoC's metrics."""
+        leader, lineup = lane.line_up(self._running_in(lane), self._may_enter)
+        entering = lineup.entering
+        num_tokens = min(lineup.num_tokens, self._config.tokens_on(leader.way.path))
+        if entering and not self.scheduler_config.enable_chunked_prefill:
+            num_tokens = max(num_tokens, entering[0].num_tokens)
+            num_tokens = min(num_tokens, self.scheduler_config.max_num_batched_tokens)
+        if lane is self._lanes.urgent and self._lanes.ordinary.num_nonces:
+            victims = self._running_in(self._lanes.ordinary)
+            self._make_room(lineup.running, [*_within(num_tokens, entering)], victims)
+        offer = Offer(
+            self._move_last(lineup.running),
+            self.max_num_active_reqs,
+            num_tokens,
+            len(lineup.running) + len(entering),
+            FCFSRequestQueue(entering),
+        )
+        output = super().schedule(offer=offer)
+        if not output.total_num_scheduled_tokens:
+            self._lanes.found_no_room(lane)
+            lane.waves.is_full |= lineup.pauses_decoding and self._may_enter
         # Send only new nonces' parameters. Workers keep them while a nonce has a slot.
         arrivals = (new.req_id for new in output.scheduled_new_reqs)
-        output.poc = {name: _nonce(self._waiting_nonces.pop(name)) for name in arrivals}
-        return output
+        output.poc = {name: nonce_of(lane.waiting.pop(name)) for name in arrivals}
+        return output, not leader.way.is_probe
+
+    def _offer_chat(self) -> Offer | None:
+        if not self._lanes.num_nonces:
+            return None
+        chat = [request for request in self.running if request.poc is None]
+        urgent = self._running_in(self._lanes.urgent)
+        nonces = urgent + self._running_in(self._lanes.ordinary)
+        most = num_slots = self.max_num_active_reqs
+        if self._step_policy.share:
+            # PoC cannot use its share of the time if chat holds every sequence slot. So
+            # one slot is reserved for it, or up to half of them for urgent nonces.
+            num_slots -= min(max(1, self._lanes.urgent.num_nonces), most // 2)
+            # Chat spares the oldest nonces, or it could keep them from ever finishing.
+            half = self._lanes.urgent.waves.size_for(urgent[0]) // 2 if urgent else 0
+            del nonces[: max(1, min(half, len(urgent)))]
+        if self._step_policy.poc_is_starved:
+            num_slots = 0
+        queues = chain(self.kv_holding_waiting, self.async_kv_waiting, self.waiting)
+        ready = (r for r in queues if r.status in _READY)
+        self._make_room(chat, [*islice(ready, max(0, num_slots - len(chat)))], nonces)
+        first = self._move_last(chat)
+        return Offer(
+            first,
+            min(first + num_slots, most),
+            self.max_num_scheduled_tokens,
+            len(chat) + super().get_request_counts()[1],
+        )
+
+    def _make_room(
+        self, running: list[Request], entering: list[Request], victims: list[Request]
+    ) -> None:
+        """Preempt the last `victims` until the others fit, as admission never does."""
+        if not victims:
+            return
+        # Each request may also cross into a new block in every cache group.
+        spare = len(self.kv_cache_config.kv_cache_groups)
+        num_blocks = self.kv_cache_manager.watermark_blocks + sum(
+            self._request_remaining_blocks(request) + spare
+            for request in running + entering
+        )
+        num_others = len(entering) + self.num_waiting_for_streaming_input
+        while victims and (
+            len(self.running) + num_others > self.max_num_active_reqs
+            or self.kv_cache_manager.block_pool.get_num_free_blocks() < num_blocks
+        ):
+            victim = victims.pop()
+            self.running.remove(victim)
+            self._preempt_request(victim, time.monotonic())
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        is_poc = scheduler_output.poc is not None
         if scheduler_output.total_num_scheduled_tokens:
-            launch, contested, counted = self._launches.popleft()
-            now = time.monotonic()
-            if contested:
-                # Steps overlap under async scheduling; count each moment once.
-                seconds = now - max(launch, self._last_finish)
-                self._step_policy.charge(is_poc, seconds)
-            self._last_finish = now
-            if counted:
-                graph = model_runner_output.cudagraph_stats
-                self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1
+            self._account(self._launches.popleft(), model_runner_output)
         self._ended.clear()
         replies = super().update_from_output(scheduler_output, model_runner_output)
-        if is_poc:
+        if scheduler_output.poc is not None:
             self._attach_results(replies.values(), model_runner_output)
         return replies
+
+    def _account(self, launch: _Launch, step: ModelRunnerOutput) -> None:
+        now = time.monotonic()
+        # Steps overlap under async scheduling; count each moment once.
+        seconds = now - max(launch.time, self._last_finish)
+        self._last_finish = now
+        if launch.is_contested:
+            self._step_policy.charge(launch.lane is not None, seconds)
+        if launch.lane is not None:
+            self._lanes.charge(launch.lane, seconds)
+        if launch.is_counted:
+            graph = step.cudagraph_stats
+            self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1
 
     def _attach_results(
         self, replies: Iterable[EngineCoreOutputs], step: ModelRunnerOutput
@@ -141,148 +255,18 @@ class PocScheduler(Scheduler):
                     output.result = NonceResult(self._ended[name], values[name])
             reply.outputs = ended or reply.outputs[:1]
 
-    def _demand(self) -> Demand:
-        if not self._num_nonces:
-            return Demand(chat=True, poc=False)
-        chat = []
-        if len(self.requests) > self._num_nonces:
-            chat = [request for request in self.running if request.poc is None]
-        _, num_waiting = super().get_request_counts()
-        return Demand(
-            chat=bool(chat) or num_waiting > self.num_waiting_for_streaming_input,
-            poc=len(chat) < len(self.running)
-            or self._pause_state == PauseState.UNPAUSED,
-            chat_in_flight=any(request.num_in_flight_tokens for request in chat),
-        )
-
-    @contextmanager
-    def _showing(
-        self, running: list[Request], num_slots: int, **fields: Any
-    ) -> Iterator[None]:
-        """Let upstream see only `running`, `num_slots` and `fields` for one step."""
-        hidden = []
-        if len(running) < len(self.running):
-            shown = set(running)
-            hidden = [request for request in self.running if request not in shown]
-        fields["max_num_active_reqs"] = min(
-            num_slots, self.max_num_active_reqs - len(hidden)
-        )
-        fields["_in_step"] = True
-        saved = {name: getattr(self, name) for name in fields}
-        vars(self).update(fields, running=running)
-        try:
-            yield
-        finally:
-            vars(self).update(saved, running=hidden + self.running)
-
-    @contextmanager
-    def _chat_view(self) -> Iterator[None]:
-        if not self._num_nonces:
-            yield
-            return
-        chat = [request for request in self.running if request.poc is None]
-        num_slots = self.max_num_active_reqs
-        if self._step_policy.share and num_slots > 1:
-            # PoC cannot use its share of the time if chat holds every sequence slot, so
-            # one slot is reserved for it.
-            num_slots -= 1
-        if self._step_policy.poc_is_starved:
-            num_slots = 0
-        self._make_room_for_chat(chat, num_slots)
-        with self._showing(chat, num_slots):
-            yield
-
-    def _make_room_for_chat(self, chat: list[Request], num_slots: int) -> None:
-        """Preempt nonces until chat fits, which upstream's admission never does."""
-        nonces = [request for request in self.running if request.poc is not None]
-        if self._step_policy.share:
-            # Spare the oldest nonce, or chat could keep it from ever finishing.
-            del nonces[:1]
-        if not nonces:
-            return
-        queues = chain(self.kv_holding_waiting, self.async_kv_waiting, self.waiting)
-        ready = (r for r in queues if not self._is_blocked_waiting_status(r.status))
-        entering = list(islice(ready, max(0, num_slots - len(chat))))
-        # Each request may also cross into a new block in every cache group.
-        spare = len(self.kv_cache_config.kv_cache_groups)
-        num_blocks = self.kv_cache_manager.watermark_blocks + sum(
-            self._request_remaining_blocks(request) + spare
-            for request in chat + entering
-        )
-        num_others = len(entering) + self.num_waiting_for_streaming_input
-        while nonces and (
-            len(self.running) + num_others > self.max_num_active_reqs
-            or self.kv_cache_manager.block_pool.get_num_free_blocks() < num_blocks
-        ):
-            victim = nonces.pop()
-            self.running.remove(victim)
-            self._preempt_request(victim, time.monotonic())
-
-    def _plan(self) -> tuple[NonceParams, Plan]:
-        """The next PoC step, and a nonce that stands for all those in it."""
-        running = self.running
-        if len(self.requests) > self._num_nonces:
-            running = [request for request in running if request.poc is not None]
-        waiting: Iterable[Request] = self._waiting_nonces.values()
-        # The oldest nonce with work left decides which block hash this step serves.
-        unfinished = (
-            r for r in running if r.num_computed_tokens < _nonce(r).num_positions
-        )
-        leader = next(chain(unfinished, waiting, running))
-        oldest = next(iter(waiting), leader)
-        if len(self._step_keys) > 1:
-            key = _nonce(leader).step_key
-            running = [r for r in running if _nonce(r).step_key == key]
-            waiting = (r for r in waiting if _nonce(r).step_key == key)
-            # The longest-waiting nonce cannot share these steps. Admit no more until
-            # the running ones end, or a round would keep it out for ever.
-            if _nonce(oldest).step_key != key:
-                waiting, oldest = (), leader
-        nonce = _nonce(leader)
-        if nonce.chain:
-            plan = self._waves.plan_decode(running, waiting, oldest)
-        else:
-            plan = self._waves.plan_prefill(running, waiting)
-        most = self._config.tokens_on(nonce.way.path)
-        return nonce, replace(plan, num_tokens=min(plan.num_tokens, most))
-
-    @contextmanager
-    def _poc_view(self, plan: Plan) -> Iterator[None]:
-        num_tokens = plan.num_tokens
-        if plan.entering and not self.scheduler_config.enable_chunked_prefill:
-            num_tokens = max(num_tokens, plan.entering[0].num_tokens)
-            num_tokens = min(num_tokens, self.scheduler_config.max_num_batched_tokens)
-        with self._showing(
-            plan.running,
-            self.max_num_active_reqs,
-            waiting=FCFSRequestQueue(plan.entering),
-            kv_holding_waiting=FCFSRequestQueue(),
-            async_kv_waiting=FCFSRequestQueue(),
-            max_num_scheduled_tokens=num_tokens,
-            cache_aware_window=0,
-            # Nonces never use speculative decoding.
-            num_spec_tokens=0,
-            dynamic_sd_lookup=None,
-        ):
-            yield
-
     def _enqueue_waiting_request(self, request: Request) -> None:
         if request.poc is None:
             super()._enqueue_waiting_request(request)
         elif not request.poc.way.is_probe:
-            self._enqueue_nonce(request)
+            self._lanes.of(request).add(request)
         else:
             self._held_probes[request.request_id] = request
             if not request.poc.awaits_next:
                 for probe in self._held_probes.values():
-                    self._enqueue_nonce(probe)
+                    self._lanes.ordinary.add(probe)
+                self._num_probes += len(self._held_probes)
                 self._held_probes.clear()
-
-    def _enqueue_nonce(self, request: Request) -> None:
-        self._waiting_nonces[request.request_id] = request
-        self._num_nonces += 1
-        self._num_probes += _nonce(request).way.is_probe
-        self._step_keys[_nonce(request).step_key] += 1
 
     def _preempt_request(
         self, request: Request, timestamp: float, drop_stale_output: bool = False
@@ -292,29 +276,25 @@ class PocScheduler(Scheduler):
         if request.poc is not None:
             self._num_preempted_reqs = num_preempted_chat
             self._counts["preemptions"] += not request.poc.way.is_probe
-            self._waves.is_full = True
             self.waiting.remove_request(request)
-            self._waiting_nonces[request.request_id] = request
-            self._waiting_nonces.move_to_end(request.request_id, last=False)
+            self._lanes.of(request).put_back(request)
 
     def _free_request(
         self, request: Request, delay_free_blocks: bool = False
     ) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
         was_held = self._held_probes.pop(request.request_id, None) is not None
+        # An urgent nonce takes the room that chat leaves, too.
+        self._lanes.urgent.waves.is_full = False
         if request.poc is not None and not was_held:
-            self._waiting_nonces.pop(request.request_id, None)
-            self._num_nonces -= 1
+            self._lanes.of(request).remove(request)
+            self._lanes.ordinary.waves.is_full = False
             self._num_probes -= request.poc.way.is_probe
-            self._step_keys -= Counter([request.poc.step_key])
             self._ended[request.request_id] = list(request.output_token_ids)
-            self._waves.is_full = False
         return super()._free_request(request, delay_free_blocks)
 
     def get_request_counts(self) -> tuple[int, int]:
         num_running, num_waiting = super().get_request_counts()
-        return num_running, num_waiting + (
-            0 if self._in_step else len(self._waiting_nonces)
-        )
+        return num_running, num_waiting + self._lanes.num_waiting
 
     def make_stats(self, *args: Any, **kwargs: Any) -> SchedulerStats | None:
         stats = super().make_stats(*args, **kwargs)

@@ -28,7 +28,9 @@ _WORTH_A_PAUSE = 1 / 8
 
 
 @dataclass(frozen=True)
-class Plan:
+class Lineup:
+    """The nonces that one step may run, and its most tokens."""
+
     running: list[Request]
     entering: list[Request]
     num_tokens: int
@@ -47,7 +49,7 @@ def _largest_wave(config: VllmConfig, num_slots: int) -> int:
     # graphs pays only if it is more than twice as large.
     if 2 * in_graphs >= num_slots:
         return min(num_slots, in_graphs)
-    logger.warning(
+    logger.warning_once(
         "PoC's decode steps of over %d nonces will run without CUDA graphs. Raise "
         "max_decode_cudagraph_capture_requests in --compilation-config to %d.",
         in_graphs // num_stages,
@@ -70,16 +72,18 @@ class Waves:
         self.is_full = False
         """A nonce did not fit or was preempted, so none is admitted until one ends."""
 
-    def plan_prefill(self, running: list[Request], waiting: Iterable[Request]) -> Plan:
-        """Plan a prefill-scheme step, leaving slots for the other pipeline stages."""
+    def line_up_prefill(
+        self, running: list[Request], waiting: Iterable[Request]
+    ) -> Lineup:
+        """A prefill-scheme step, leaving slots for the other pipeline stages."""
         entering = islice(waiting, max(1, self._num_slots // self._num_stages))
-        return Plan(running, list(entering), self._step_tokens)
+        return Lineup(running, list(entering), self._step_tokens)
 
-    def plan_decode(
+    def line_up_decode(
         self, running: list[Request], waiting: Iterable[Request], oldest: Request
-    ) -> Plan:
-        """Plan a decode-scheme step. `oldest`, which waited longest, sizes the wave."""
-        room = max(0, self._size_for(oldest) - len(running))
+    ) -> Lineup:
+        """A decode-scheme step. `oldest`, which waited longest, sizes the wave."""
+        room = max(0, self.size_for(oldest) - len(running))
         entering = list(islice(waiting, room))
         unfinished = [request for request in running if request.is_prefill_chunk]
         self.is_full &= bool(running)
@@ -89,10 +93,10 @@ class Waves:
             if unfinished or len(entering) + len(held) >= _WORTH_A_PAUSE * num_decoding:
                 self._free_windows(held)
                 pauses = len(running) > len(unfinished)
-                return Plan(unfinished, entering, self._step_tokens, pauses)
+                return Lineup(unfinished, entering, self._step_tokens, pauses)
         if unfinished:
-            return Plan(running, [], self._step_tokens)
-        return Plan(
+            return Lineup(running, [], self._step_tokens)
+        return Lineup(
             running, [], min(cdiv(len(running), self._num_stages), self._step_tokens)
         )
 
@@ -108,7 +112,7 @@ class Waves:
                 request.request_id, max(0, done), request.num_prompt_tokens
             )
 
-    def _size_for(self, request: Request) -> int:
+    def size_for(self, request: Request) -> int:
         """The size of a wave of nonces like `request`.
 
         They must all fit the KV cache at their longest, or they would preempt each

@@ -22,6 +22,8 @@ from vllm.logger import init_logger
 from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 from vllm.poc import chain
 from vllm.poc.engine import compiled
+from vllm.poc.engine.beacon import Beacon
+from vllm.poc.engine.gates import Gates, MissedGateError
 from vllm.poc.engine.graphs import PocGraphs
 from vllm.poc.engine.kernel_check import KernelCheck, Sizes
 from vllm.poc.engine.reflections import (
@@ -31,7 +33,6 @@ from vllm.poc.engine.reflections import (
     reflects_in_prefill,
 )
 from vllm.poc.engine.refusals import check_model
-from vllm.poc.engine.routing import Gates, MissedGateError
 from vllm.poc.engine.slots import Slots
 from vllm.poc.engine.step import Inputs, Step
 from vllm.poc.kernels import TWINS, Kernels
@@ -113,6 +114,15 @@ class PocWorker:
     def _codebook(self) -> torch.Tensor:
         return chain.load_codebook().to(self._runner.device)
 
+    @cached_property
+    def _beacon(self) -> Beacon:
+        parallel = self._runner.vllm_config.parallel_config
+        has_far_replicas = (
+            parallel.data_parallel_size_local < parallel.data_parallel_size
+            or parallel.data_parallel_backend == "ray"
+        )
+        return Beacon(parallel.nnodes > 1 or parallel.use_ray or has_far_replicas)
+
     @property
     def active(self) -> bool:
         """Whether the current step is PoC's."""
@@ -128,6 +138,7 @@ class PocWorker:
         graphs = self._current_graphs()
         return {
             "stage": self._stage,
+            "beacon": self._beacon.address,
             "num_gates": len(self._gates),
             "obstacle": self._gates.obstacle,
             "graphs": {} if graphs is None else graphs.largest(),
@@ -215,7 +226,7 @@ class PocWorker:
         batch: "InputBatch",
         shape: "BatchExecutionDescriptor | None" = None,
     ) -> Any:
-        step = self._step = self._plan(batch)
+        step = self._step = self._begin(batch)
         runner, size, way = self._runner, batch.num_tokens_after_padding, self._way
         decodes, is_fast = step.leader.chain is not None, way.path is Path.FAST
         reflects = (decodes or self._reflects_in_prefill) and not way.is_blank
@@ -247,7 +258,7 @@ class PocWorker:
     def _kernels_of(self, way: Way) -> Kernels:
         return TWINS if way.path is Path.PLAIN else self._kernels
 
-    def _plan(self, batch: "InputBatch") -> Step:
+    def _begin(self, batch: "InputBatch") -> Step:
         arrivals = self._arrivals
         if self._trial is not None:  # A dummy batch makes up its own request ids.
             arrivals = dict.fromkeys(batch.req_ids, self._trial)

@@ -23,6 +23,7 @@ from vllm.poc.service.errors import ComputeError, PocError
 from vllm.poc.service.jobs import Job
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.urls import endpoint
+from vllm.poc.service.votes import Votes
 from vllm.poc.service.weights import ServedWeights
 from vllm.version import __version__
 
@@ -62,6 +63,7 @@ class GenerateQueue:
         self._run_job = run_job
         self._callbacks = callbacks
         self._metrics = metrics
+        self._votes = Votes(metrics.registry)
         self._no_round = no_round
         self._weights = weights
         self._about = _about_server() if conventions().describes_server else {}
@@ -135,7 +137,7 @@ class GenerateQueue:
         self._statuses[job.request_id] = "queued"
         self._count(len(job.nonces))
         task.add_done_callback(release)
-        task.add_done_callback(partial(self._metrics.votes.record, job))
+        task.add_done_callback(partial(self._votes.record, job))
         return task
 
     def _count(self, num_nonces: int) -> None:

@@ -10,13 +10,13 @@ import numpy as np
 from yarl import URL
 
 from vllm.poc import artifacts
-from vllm.poc.service.audit import Claims, Margins
 from vllm.poc.service.challenges import Challenge, DecodeChallenge, Scheme
 from vllm.poc.service.confirmation import confirm
 from vllm.poc.service.errors import NotFiniteError
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.paths import Paths
 from vllm.poc.service.schemas import GenerateRequest
+from vllm.poc.service.trajectories import Claims, Margins
 from vllm.poc.service.vectors import Vectors
 from vllm.poc.validation import StatTest
 from vllm.utils import random_uuid
@@ -52,6 +52,8 @@ class Job:
     test: StatTest
     identifiers: dict[str, Any]
     url: URL | None
+    is_urgent: bool
+    """A caller waits for it, or it is a validation, which has a deadline too."""
     request_id: str = field(default_factory=random_uuid)
     distances: list[float] = field(default_factory=list)
     """Each received vector's distance from ours, once a prefill validation has run."""
@@ -66,6 +68,7 @@ class Job:
             test=StatTest(**body.stat_test.model_dump()),
             identifiers=body.identifiers(),
             url=url,
+            is_urgent=body.wait or body.validation is not None,
         )
 
     async def run(
@@ -77,7 +80,10 @@ class Job:
     ) -> dict[str, Any]:
         """`on_doubt` is told if the plain path overturns what the current one found."""
         compute = partial(
-            manager.compute, batch_size=self.batch_size, may_submit=may_submit
+            manager.compute,
+            batch_size=self.batch_size,
+            may_submit=may_submit,
+            is_urgent=self.is_urgent,
         )
         challenge = paths.fit(self.challenge)
         if self.received is None:

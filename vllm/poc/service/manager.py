@@ -15,6 +15,7 @@ import msgspec
 import numpy as np
 
 from vllm.config.poc import PocConfig
+from vllm.fork.access import Access, State
 from vllm.fork.conventions import conventions
 from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.decoding import Decoding
@@ -28,6 +29,15 @@ from vllm.v1.results import NonceResult
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.metrics.stats import SchedulerStats
+
+_PAUSE_POLL_SECONDS = 0.2
+# A job gives up on an engine that drops its nonces this often in a row, and is never
+# found paused.
+_MAX_UNEXPLAINED_DROPS = 8
+
+
+class _DroppedError(ComputeError):
+    """A pause aborts the nonces that it finds, and turns later ones away."""
 
 
 @dataclass
@@ -44,12 +54,17 @@ class _Table:
     def put(self, nonce: int, result: np.ndarray) -> None:
         self.rows[self._row_of[nonce]] = result
 
+    def missing(self) -> list[int]:
+        is_missing = np.isnan(self.rows[:, 0])
+        return [nonce for nonce, row in self._row_of.items() if is_missing[row]]
+
 
 class NonceManager:
     def __init__(self, engine: "AsyncLLM", metrics: Metrics) -> None:
         self.decoding = Decoding(engine.vllm_config)
         self.graphs: dict[str, int] = {}
         """The tokens in PoC's largest CUDA graph of each kind."""
+        self.beacons: list[str] = []
         self._engine = engine
         self._core: Any = engine.engine_core
         self._config = PocConfig.of(engine.vllm_config)
@@ -75,6 +90,23 @@ class NonceManager:
         surveys = await self.ask_ranks("survey")
         self.decoding.learn(surveys)
         self.graphs = surveys[0]["graphs"]
+        self.beacons = [survey["beacon"] for survey in surveys]
+
+    async def is_ready(self) -> bool:
+        """Whether the engine is awake, not paused, and has whole weights."""
+        return all(await self._core.call_utility_all_async("is_inference_ready"))
+
+    async def _wait_out_pause(self) -> bool:
+        """Returns whether there was one."""
+        was_paused = False
+        while True:
+            self.check_engine()
+            if State.STOPPING in Access.of(self._engine).states:
+                raise ComputeError(State.STOPPING.value)
+            if await self.is_ready():
+                return was_paused
+            was_paused = True
+            await asyncio.sleep(_PAUSE_POLL_SECONDS)
 
     def check_engine(self) -> None:
         if self._engine.errored or self._handler.done():
@@ -123,11 +155,10 @@ class NonceManager:
         nonces: Iterable[int],
         on_result: Callable[[int, np.ndarray], None],
         batch_size: int | None = None,
-        may_submit: asyncio.Event | None = None,
     ) -> None:
         """Call `on_result` with each finite result. Cancelling aborts the nonces."""
         limit = self._num_in_flight(batch_size, challenge)
-        await self._run(challenge, nonces, on_result, limit, may_submit)
+        await self._run(challenge, nonces, on_result, limit, None)
 
     async def compute(
         self,
@@ -135,11 +166,30 @@ class NonceManager:
         nonces: Sequence[int],
         batch_size: int | None = None,
         may_submit: asyncio.Event | None = None,
+        is_urgent: bool = False,
     ) -> np.ndarray:
-        """A row for each nonce, of NaN where its result was not finite."""
+        """A row for each nonce, of NaN where its result was not finite.
+
+        The nonces that a pause drops are run again after it.
+        """
+
+        def place(request: EngineCoreRequest, _: int) -> None:
+            assert request.poc is not None
+            request.poc = msgspec.structs.replace(request.poc, is_urgent=is_urgent)
+
         table = _Table(nonces, challenge.width)
-        await self.run(challenge, nonces, table.put, batch_size, may_submit)
-        return table.rows
+        limit = self._num_in_flight(batch_size, challenge)
+        num_unexplained = 0
+        while True:
+            try:
+                given = challenge, table.missing(), table.put, limit, may_submit, place
+                await self._run(*given)
+                return table.rows
+            except _DroppedError:
+                was_paused = await self._wait_out_pause()
+                num_unexplained = 0 if was_paused else num_unexplained + 1
+                if num_unexplained == _MAX_UNEXPLAINED_DROPS:
+                    raise
 
     async def probe(self, challenge: Challenge, nonces: Sequence[int]) -> np.ndarray:
         """Such rows from each replica, in which all the nonces start together."""
@@ -217,4 +267,8 @@ class NonceManager:
         cause = output.error.message if output.error else str(output.finish_reason)
         if output.finish_reason is FinishReason.LENGTH:
             cause = "a rank ran it as chat: every node needs --enable-poc"
-        raise ComputeError(f"the engine did not compute nonce {ended.nonce}: {cause}")
+        is_turned_away = output.error is not None and output.error.retryable
+        is_dropped = is_turned_away or output.finish_reason is FinishReason.ABORT
+        raise (_DroppedError if is_dropped else ComputeError)(
+            f"the engine did not compute nonce {ended.nonce}: {cause}"
+        )

@@ -6,7 +6,11 @@ from itertools import product
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
 from vllm.poc.service.challenges import Scheme
-from vllm.poc.service.votes import DISTANCES, MARGINS, Votes
+
+# These histogram buckets include the network's thresholds. Unrelated vectors are about
+# 1.4 apart.
+DISTANCES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.41, 0.44, 0.6, 0.75, 1, 1.25, 1.5, 2)
+MARGINS = (0, 0.002, 0.005, 0.01, 0.017, 0.025, 0.035, 0.05, 0.1, 0.2, 0.4, 2)
 
 
 class DropReason(StrEnum):
@@ -30,6 +34,7 @@ class Metrics:
                 f"vllm:poc_{name}", text, registry=registry, buckets=buckets
             )
 
+        self.registry = registry
         self.nonces = counter("nonces", "Nonces computed, for rounds and jobs.")
         self.non_finite = counter(
             "non_finite_vectors", "Vectors withheld as not finite."
@@ -61,7 +66,6 @@ class Metrics:
                 "self_check_margin", "A mined trajectory's largest margin.", MARGINS
             ),
         }
-        self.votes = Votes(registry)
         self.attempts = counter("callback_attempts", "POSTs, by outcome.", "outcome")
         self.callbacks_dropped = counter(
             "callbacks_dropped", "Job callbacks given up on.", "reason"

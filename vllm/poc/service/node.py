@@ -13,15 +13,16 @@ from vllm.fork.access import Access, State
 from vllm.fork.conventions import conventions
 from vllm.logger import init_logger
 from vllm.poc import artifacts
+from vllm.poc.service import liveness
 from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
 from vllm.poc.service.challenges import Challenge, Scheme
 from vllm.poc.service.errors import ComputeError, PocError, RoundRunningError
-from vllm.poc.service.gate import round_notice
 from vllm.poc.service.generate_queue import GenerateQueue
 from vllm.poc.service.jobs import Job
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.paths import Paths
+from vllm.poc.service.round_refusal import round_notice
 from vllm.poc.service.rounds import Round
 from vllm.poc.service.schemas import Params, RoundRequest, WorkRequest
 from vllm.poc.service.selfcheck import SelfCheck
@@ -59,7 +60,9 @@ class Node:
         self._weights = ServedWeights(engine)
         self._paths = Paths(self._config, metrics)
         self._check = SelfCheck(engine.vllm_config, self._manager, self._paths, metrics)
-        self._watch = Watch(self._check, self._paths, self._access, self._is_ready)
+        self._watch = Watch(
+            self._check, self._paths, self._access, self._manager.is_ready
+        )
         self._checks_itself = engine.vllm_config.features.self_check == "on"
         self._transport = Transport(self._config, metrics)
         self._callbacks = JobCallbacks(self._config, self._transport, metrics)
@@ -77,12 +80,18 @@ class Node:
             self._no_round,
             self._weights,
         )
-        self._ticker = asyncio.create_task(self._tick())
-        self._closer = asyncio.create_task(self._end_round_at_shutdown())
+        self._chores = [
+            self._watch.task,
+            asyncio.create_task(self._tick()),
+            asyncio.create_task(self._end_round_at_shutdown()),
+        ]
 
     async def start(self) -> None:
         """Learn what the workers can do, and choose each scheme's path."""
         await self._manager.survey()
+        # With fault tolerance, vLLM serves on without a rank that it has lost.
+        if not self._engine.vllm_config.parallel_config.enable_fault_tolerance:
+            self._chores.append(asyncio.create_task(self._end_engine_if_stalled()))
         schemes = [Scheme.PREFILL] if self._manager.decoding.obstacle else Scheme
         fastest = dict.fromkeys(schemes, Path(self._config.path))
         for scheme, path in fastest.items():
@@ -90,9 +99,13 @@ class Node:
         if self._checks_itself:
             await self._check.settle(fastest)
 
-    async def _is_ready(self) -> bool:
-        core: Any = self._engine.engine_core
-        return all(await core.call_utility_all_async("is_inference_ready"))
+    async def _end_engine_if_stalled(self) -> None:
+        lost = await liveness.until_lost(self._manager.beacons)
+        if State.STOPPING not in self._access.states:
+            logger.error("The engine has stalled: %s no longer answers.", lost)
+            # As when the engine dies: all work fails, and `/health` answers 503.
+            assert self._engine.output_handler is not None
+            self._engine.output_handler.cancel()
 
     async def _run_job(
         self, job: Job, may_submit: asyncio.Event | None
@@ -265,9 +278,8 @@ class Node:
                 )
 
     async def close(self) -> None:
-        self._ticker.cancel()
-        self._closer.cancel()
-        self._watch.task.cancel()
+        for chore in self._chores:
+            chore.cancel()
         self.stop()
         if tasks := [*self._feeds, *self._callbacks.pending]:
             _, late = await asyncio.wait(tasks, timeout=_SHUTDOWN_GRACE_SECONDS)

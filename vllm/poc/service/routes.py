@@ -13,10 +13,10 @@ from vllm.fork.bodies import JsonBody
 from vllm.fork.conventions import conventions
 from vllm.poc.service import launch
 from vllm.poc.service.errors import PocError, refusing
-from vllm.poc.service.gate import InferenceGate
 from vllm.poc.service.jobs import Job
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.node import Node
+from vllm.poc.service.round_refusal import RoundRefusal
 from vllm.poc.service.schemas import Body, GenerateRequest, RoundRequest
 from vllm.version import __version__
 
@@ -63,7 +63,9 @@ async def init_generate(request: Request) -> dict[str, Any]:
 
 @with_cancellation
 async def _wait_for(job: Job, request: Request, num_stops: int) -> Response:
-    await _node(request).require_awake()
+    # A validation waits out a pause, since the network would not send it again.
+    if job.received is None:
+        await _node(request).require_awake()
     _node(request).require_no_stop(num_stops)
     return _json(await _node(request).queue.run_now(job))
 
@@ -126,7 +128,7 @@ def add_routes(app: FastAPI) -> None:
     """Serve the `Node` that is at `app.state.poc` once the app has started."""
     app.include_router(router)
     app.add_exception_handler(PocError, _error_reply)
-    app.add_middleware(InferenceGate, is_closed=lambda: app.state.poc.owns_engine)
+    app.add_middleware(RoundRefusal, is_closed=lambda: app.state.poc.owns_engine)
 
 
 def attach(app: FastAPI) -> None:

@@ -24,7 +24,6 @@ from vllm.poc.validation import StatTest
 
 logger = init_logger(__name__)
 
-MAX_BODY_BYTES = bodies.MAX_BYTES
 MAX_NONCES = 100_000
 MAX_POINTS = 2**23
 MAX_NONCE = 2**31 - 1  # The network stores nonces as int32.

@@ -8,25 +8,20 @@ import asyncio
 import logging
 import math
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from vllm.logger import init_logger
-
-if TYPE_CHECKING:
-    from vllm.poc.service.jobs import Job
+from vllm.poc.service.jobs import Job
+from vllm.poc.service.metrics import DISTANCES, MARGINS
 
 logger = init_logger(__name__)
 
 # Fraud is rare, so votes against this many provers in a row suggest that this validator
 # is at fault.
 SUSPICIOUS_STREAK = 3
-# These histogram buckets include the network's thresholds. Unrelated vectors are about
-# 1.4 apart.
-DISTANCES = (0.005, 0.02, 0.05, 0.1, 0.2, 0.3, 0.41, 0.44, 0.6, 0.75, 1, 1.25, 1.5, 2)
-MARGINS = (0, 0.002, 0.005, 0.01, 0.017, 0.025, 0.035, 0.05, 0.1, 0.2, 0.4, 2)
 _KINDS = ("vote", "check")
 _OUTCOMES = ("match", "mismatch", "excluded")
 
@@ -77,7 +72,7 @@ class Votes:
         self._accused: set[str] = set()
         """The provers that this node has voted fraud since its last vote of honest."""
 
-    def record(self, job: "Job", task: asyncio.Task[dict[str, Any]]) -> None:
+    def record(self, job: Job, task: asyncio.Task[dict[str, Any]]) -> None:
         """Call it when any job's task is done."""
         if job.received is None:
             return
@@ -105,7 +100,7 @@ class Votes:
             evidence,
         )
 
-    def _evidence(self, kind: str, job: "Job", result: dict[str, Any]) -> str:
+    def _evidence(self, kind: str, job: Job, result: dict[str, Any]) -> str:
         n_total, n_mismatch = result["n_total"], result["n_mismatch"]
         counts = n_total - n_mismatch, n_mismatch, result["n_excluded"]
         for outcome, count in zip(_OUTCOMES, counts, strict=True):

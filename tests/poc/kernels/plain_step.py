@@ -1,4 +1,4 @@
-"""A step of the decode scheme in plain torch. Only the tests use it.
+"""A step of the decode scheme in plain torch.
 
 The engine runs `step.Step`, which works from tables and fused kernels. The tests
 compare it with this simpler form, which works from the nonces' parameters directly.

@@ -1,4 +1,4 @@
-"""Validation in the decode scheme. It is unrelated to the audit of chat answers.
+"""Validation in the decode scheme.
 
 A prover claims a trajectory, which is a point for each step. A step's margin is how far
 the claimed point scores below the best one here. The claimed points fix every input in

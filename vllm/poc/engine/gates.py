@@ -1,7 +1,6 @@
 """Find a model's MoE gates, and give them seeded logits in the decode scheme.
 
-A gate here is the router that picks a token's experts. It has nothing to do with
-`service/gate.py`, which refuses HTTP requests.
+A gate here is the router that picks a token's experts.
 """
 
 from collections.abc import Iterable, Iterator

@@ -1,7 +1,7 @@
 """Refuse inference requests with the network's 503 while a round owns the engine.
 
 The engine would refuse them too, but only after tokenising, and with another error
-body. This gate is HTTP middleware; the MoE gates are in `engine/routing.py`.
+body.
 """
 
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def _refusal(scope: Scope) -> JSONResponse:
     )
 
 
-class InferenceGate:
+class RoundRefusal:
     def __init__(self, app: ASGIApp, is_closed: Callable[[], bool]) -> None:
         self._app = app
         self._is_closed = is_closed

@@ -11,7 +11,7 @@ from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models import utils
 from vllm.model_executor.models.transformers.moe import _hf_topk_router
-from vllm.poc.engine.routing import Gates, MissedGateError
+from vllm.poc.engine.gates import Gates, MissedGateError
 from vllm.poc.kernels import TWINS
 
 HASHES = torch.tensor([[4], [7], [9]])
