@@ -173,8 +173,8 @@ class Benchmark:
         settings: dict[str, Any] = {"include": ["*layers.1.*_proj.weight"]}
         print(f"After {len(run)} generations of {NUM_TERMS} terms")
         with loaded.one_rank(self.args.model):
-            for kind in ("store_base", "float32", "stochastic"):
-                settings |= {} if kind == "store_base" else {"commits": kind}
+            for kind in ("float32", "stochastic"):
+                settings["commits"] = kind
                 model = loaded.Loaded(self.args.model, "bfloat16", **settings)
                 before = model.read(model.coverage.touched)
                 model.fold([steps_of([Term(**t) for t in each]) for each in run], kind)
@@ -183,8 +183,7 @@ class Benchmark:
                     for name, tensor in before.items()
                 }
                 kept, error = low_rank.kept(before, model.read(before), intended)
-                target = "" if kind == "store_base" else "99"
-                report(f"{kind}: kept", [100 * kept], "%", target)
+                report(f"{kind}: kept", [100 * kept], "%", "99")
                 report(f"{kind}: error", [error], "updates")
 
     def precision(self) -> None:

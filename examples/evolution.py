@@ -38,6 +38,7 @@ parser.add_argument("--resume", metavar="VERSION", help="one that was printed")
 parser.add_argument("--plot", default="evolution.png")
 args = parser.parse_args()
 first, *others = args.urls
+rng = random.Random(0)
 
 
 def call(method: str, url: str, **body: Any) -> Any:
@@ -84,13 +85,16 @@ def accuracy(pairs: list[list[str]]) -> float:
     return 100 * fmean(text.startswith(capital) for text, capital in answers)
 
 
-def evolve(generation: int, version: str) -> None:
+def draw() -> tuple[list[str], list[list[str]]]:
+    """The next generation's members, and a fact for each."""
+    seeds = [rng.getrandbits(32) for _ in range(args.pairs)]
+    members = [f"base@seed={seed},sigma={args.sigma}" for seed in seeds]
+    return members, rng.choices(TRAINING, k=args.pairs)
+
+
+def evolve(version: str) -> None:
     """Score pairs of opposite members, and move every server towards the better."""
-    rng = random.Random(generation)  # So a resumed run draws what it would have.
-    members = [
-        f"base@seed={rng.getrandbits(32)},sigma={args.sigma}" for _ in range(args.pairs)
-    ]
-    facts = rng.choices(TRAINING, k=args.pairs)
+    members, facts = draw()
     trials = [
         (url, member + sign, *fact)
         for member, fact, url in zip(members, facts, cycle(args.urls))
@@ -112,9 +116,11 @@ if args.resume:
     resume(args.resume)
 version, curve = agreed_version(), {}
 start = version["num_commits"]
+for _ in range(start):  # So that a resumed run draws what it would have.
+    draw()
 for generation in range(start, max(start, args.generations) + 1):
     if generation > start:
-        evolve(generation, version["weight_version"])
+        evolve(version["weight_version"])
         version = agreed_version()
     line = f"generation {generation:2}: {version['base_version']}"
     if generation % 2 == 0 or generation >= args.generations:
