@@ -49,8 +49,8 @@ def test_a_hundred_cycles_leave_every_bit_as_it_was(mixed):
 
 def test_a_stored_base_commits_and_a_list_export_to_the_same_model(mixed, tmp_path):
     put(mixed, [A])
+    assert mixed.ok("/store_base")["changed_share"] > 0.9
     stored = checksums(mixed)
-    assert mixed.ok("/store_base")["status"] == "ok"
     assert mixed.get("/perturbation").json() == []
     assert mixed.post("/restore", A).status_code == 409
     mixed.ok("/perturb", B)
@@ -84,6 +84,7 @@ def test_two_ranks_serve_the_same_model_as_one(server, tiny_model, tmp_path):
     """The oracle holds whole tensors, and the ranks each hold half of every expert."""
     model, terms = tiny_model("minimax_m2"), [A, B]
     flags = ["--enable-perturb", "--perturb-members=2", "--perturb-rank=2"]
+    flags.append("--perturb-snapshot-seconds=0")
     with Server(model, *flags, "--tensor-parallel-size=2", env=INSPECTED) as two:
         base, start, unperturbed = (
             checksums(two),
@@ -104,7 +105,11 @@ def test_two_ranks_serve_the_same_model_as_one(server, tiny_model, tmp_path):
 
         members = [{"seed": seed, "sigma": 0.004, "rank": 2} for seed in range(3)]
         assert_match_merged(two, [*members, None], PROMPT[:12], 4, tmp_path)
-        two.ok("/commit", {"terms": members})
+        version = two.ok("/commit", {"terms": members})["weight_version"]
+        put_recipe(two, start)
+        # Each rank takes its own share back from the snapshot.
+        assert len([*two.log_path.parent.rglob("*.weights")]) == 2
+        two.ok("/perturbation/resume", {"base_version": version})
         output = tmp_path / "exported"
         assert cli.main(["export", model, str(output), f"--server={two.url}"]) == 0
         merged = low_rank.merged(checkpoints.read(model), members)

@@ -153,7 +153,7 @@ def _write_recipe(folder: Path, recipe: Recipe) -> None:
     (folder / _RECIPE).write_text(text + "\n")
 
 
-class _Workers:
+class Workers:
     """An engine with no requests and no caches, for a `Switcher`."""
 
     def __init__(self, executor: Executor) -> None:
@@ -176,7 +176,7 @@ def export(config: VllmConfig, recipe: Recipe, output: Path) -> Listing:
     with _new_checkpoint(output, config, recipe.dtype) as folder:
         executor = Executor.get_class(config)(config)
         try:
-            switcher = Switcher(config, _Workers(executor))
+            switcher = Switcher(config, Workers(executor))
             switcher.restore(recipe)
             made = switcher.listing()
             write_weights(folder, _checkpoint(config), switcher.on_ranks, made.coverage)
