@@ -166,11 +166,10 @@ def test_a_version_that_was_set_by_upstreams_route_is_the_version(server):
 
 def test_a_reload_by_upstreams_means_is_noticed(server):
     put(server, [FULL])
-    perturbed = checksums(server)
     server.rpc("reload_weights")
     assert "by other means" in put(server, [A], 409)["error"]["message"]
-    assert checksums(server) != perturbed
-    server.rpc("perturb_rpc", "note_served")  # Lets the fixture roll back.
+    assert server.ok("/store_base")["weight_version"] == "default"
+    assert server.get("/perturbation").json() == []
 
 
 def test_a_recipe_for_another_checkpoint_or_other_flags_is_refused(server):

@@ -142,10 +142,11 @@ def test_a_torn_record_is_named_and_a_recipe_mends_it(start, tmp_path):
 
 def test_a_journal_that_was_deleted_is_written_again(start, tmp_path):
     loaded = start()
-    train(loaded, range(2))
+    train(loaded, range(20))
     shutil.rmtree(tmp_path)
-    [version] = train(loaded, [2])
-    assert resume(start(), version) == 3
+    [version] = train(loaded, [20])
+    assert runs(loaded) == [version]
+    assert resume(start(), version) == 21
 
 
 def test_the_oldest_runs_go_first_and_never_the_newest(start, monkeypatch):

@@ -60,7 +60,7 @@ class PretendEngine:
         if method == "is_updated":
             return {"result": self.is_updated and rank == 0}
         self.is_updated &= method != "adopt"
-        return {"result": DESCRIPTION if method == "describe" else 1}
+        return {"result": {"describe": DESCRIPTION, "adopt": [7]}.get(method, 1)}
 
     async def call_utility_all_async(self, method, *args):
         await asyncio.sleep(0)

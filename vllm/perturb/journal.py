@@ -38,6 +38,10 @@ class _Record(NamedTuple):
     digest: str
     parent: str
 
+    @classmethod
+    def of(cls, history: History, number: int) -> "_Record":
+        return cls(number, history.digest_at(number), history.digest_at(number - 1))
+
     @property
     def name(self) -> str:
         return f"{self.number}-{self.digest}-{self.parent}.record"
@@ -70,9 +74,8 @@ class Journal:
 
     def snapshots_of(self, history: History) -> list[int]:
         """After how many of its entries a snapshot was taken, latest first."""
-        prefix = f"{self.folder.name}-"
         names = self._list(self._root / "snapshots")
-        found = {name.removeprefix(prefix) for name in names}
+        found = {name.removeprefix(f"{self.folder.name}-") for name in names}
         counts = range(len(history.entries), 0, -1)
         return [count for count in counts if history.digest_at(count) in found]
 
@@ -146,15 +149,18 @@ class Journal:
         return entry
 
     def _missing(self, history: History) -> Iterator[tuple[Path, bytes]]:
-        for number in range(len(history.entries), 0, -1):
-            entry = history.entries[number - 1]
-            record = _Record(number, entry.digest, history.digest_at(number - 1))
-            path = self.folder / record.name
-            is_there = path.exists()
-            if is_there and entry.digest in self._sound:
-                return  # Records are pruned from the end, so the earlier ones are too.
-            content = record.content(entry)
-            if not is_there or path.read_bytes() != content:
+        """Oldest first, as their times tell where a run ends."""
+        count = len(history.entries)
+        # Records are pruned from the end, so those before one that is there are too.
+        while count and not (
+            history.digest_at(count) in self._sound
+            and (self.folder / _Record.of(history, count).name).exists()
+        ):
+            count -= 1
+        for number, entry in enumerate(history.entries[count:], count + 1):
+            record = _Record.of(history, number)
+            path, content = self.folder / record.name, record.content(entry)
+            if not path.exists() or path.read_bytes() != content:
                 yield path, content
 
     @contextmanager
@@ -167,10 +173,9 @@ class Journal:
         drafts: list[tuple[Path, Path]] = []
 
         def publish() -> None:
-            for draft, path in reversed(drafts):
+            for draft, path in drafts:
                 draft.replace(path)
-            count = len(history.entries)
-            last = _Record(count, history.base_digest, history.digest_at(count - 1))
+            last = _Record.of(history, len(history.entries))
             now = time.time_ns()  # A file's own time is too coarse to order commits.
             os.utime(self.folder / last.name, ns=(now, now))
             for folder in (self.folder, self._root):

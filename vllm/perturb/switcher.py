@@ -216,7 +216,8 @@ class Switcher:
             start = time.perf_counter()
             self.on_ranks("check_adopt")
             self._is_adopting = True
-            origin = digest_of(self.on_ranks("adopt"))
+            checksums = self.on_ranks("adopt")
+            origin = digest_of(checksums) if any(checksums) else ""
             label = self._labels.get(self._history.digest)
             self._labels = {} if label is None else {origin: label}
             adopted = History(self._blank.settings, self._blank.commits, origin)

@@ -102,11 +102,12 @@ class RankWeights:
             )
 
     def adopt(self) -> list[int]:
-        """Make such an update the base. Returns checksums that tell it from others."""
-        self._was_updated_by_others = True
+        """Make such an update the base. Returns its checksums, if it is a new one."""
         self.store()
         self._forget_exact()
-        return self._checksums()
+        found = self._checksums()
+        self._was_updated_by_others = found != self._checkpoint_checksums
+        return found if self._was_updated_by_others else []
 
     def store(self) -> None:
         """Make the served weights the base, as they were rounded."""
