@@ -6,8 +6,10 @@ PoC is enabled.
 """
 
 import argparse
+import ipaddress
+import re
 from dataclasses import fields
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator
 
@@ -32,6 +34,34 @@ _NETWORK_VARIABLES = {
     "result_ttl": "POC_GENERATE_RESULT_TTL_SEC",
     "callback_interval": "POC_CALLBACK_INTERVAL_SEC",
 }
+
+_WITH_PORT = re.compile(r"(?:\[(.+)\]|([^:]+)):([0-9]{1,5})")
+# A last label of digits alone would be a mistyped address.
+_HOST_NAME = re.compile(r"([\w-]+\.)*(?!\d+\.?$)[\w-]+\.?", re.ASCII)
+
+
+class AllowedHost(NamedTuple):
+    """An entry of `callback_allowed_hosts`."""
+
+    host: str | ipaddress.IPv4Network | ipaddress.IPv6Network
+    port: int | None
+
+    @classmethod
+    def parse(cls, entry: str) -> Self:
+        host, port = entry.removeprefix("[").removesuffix("]"), None
+        if match := _WITH_PORT.fullmatch(entry):
+            host, port = match[1] or match[2], int(match[3])
+            if not 0 < port < 2**16:
+                raise ValueError(f"the port of {entry!r} is not from 1 to 65535")
+        if _HOST_NAME.fullmatch(host):
+            return cls(host.lower().rstrip("."), port)
+        try:
+            return cls(ipaddress.ip_network(host, strict=False), port)
+        except ValueError:
+            raise ValueError(
+                f"{entry!r} is not a host name, an address or a CIDR range, with or "
+                "without :PORT"
+            ) from None
 
 
 @config
@@ -89,14 +119,21 @@ class PocConfig:
     """The most undelivered artifacts of a round, and of all jobs together; past it the
     oldest are dropped."""
     callback_allowed_hosts: list[str] | None = None
-    """Host names, addresses or CIDR ranges that callbacks may go to. Unset, any host
-    that is not link-local may receive them."""
+    """Host names, addresses or CIDR ranges that callbacks may go to, each at any port
+    or with :PORT. Unset, any host that is not link-local may receive them."""
 
     @field_validator("callback_allowed_hosts", mode="before")
     @classmethod
     def _split(cls, value: object) -> object:
         """An environment variable gives the whole list as one string."""
-        return value.replace(",", " ").split() if isinstance(value, str) else value
+        if not isinstance(value, str | list):
+            return value
+        text = value if isinstance(value, str) else " ".join(value)
+        if not (entries := text.replace(",", " ").split()):
+            raise ValueError("it names no host, so every round would be refused")
+        for entry in entries:
+            AllowedHost.parse(entry)
+        return entries
 
     @staticmethod
     def of(vllm_config: "VllmConfig") -> "PocConfig":

@@ -70,6 +70,30 @@ def test_the_allowlist(host, allowed):
             policy.parse(f"https://{host}:9000/cb")
 
 
+@pytest.mark.parametrize("host", ["127.0.0.1", "[::1]", "api_node", "10.0.0.0/8"])
+def test_an_entry_with_a_port_allows_only_that_port(host):
+    config = PocConfig(callback_allowed_hosts=f"other, {host}:8190,{host}:443")
+    policy, host = UrlPolicy(config.callback_allowed_hosts), host.removesuffix("/8")
+    assert policy.parse(f"http://{host}:8190/cb").port == 8190
+    assert policy.parse(f"https://{host}/cb").port == 443
+    for url in f"http://{host}:8191/cb", f"http://{host}/cb":
+        with pytest.raises(RefusedUrl, match="allowed-hosts"):
+            policy.parse(url)
+
+
+@pytest.mark.parametrize(
+    "entry",
+    [
+        *("http://api:9100", "api:9100/cb", "*.example", "api;other", '"api"', ","),
+        *("api:", "api:0", "api:65536", "10.0.0.256", "10.0.0", "10.0.0.0/33", "9100"),
+    ],
+)
+def test_a_malformed_entry_stops_the_start(entry):
+    for value in entry, [entry]:
+        with pytest.raises(ValueError, match="callback_allowed_hosts"):
+            PocConfig(callback_allowed_hosts=value)
+
+
 @given(st.text("h1:/@[]%.?#-", max_size=12))
 def test_any_url_is_refused_or_usable(rest):
     try:

@@ -9,6 +9,8 @@ from contextlib import suppress
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
+from vllm.config.poc import AllowedHost
+
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 
@@ -36,18 +38,13 @@ def _refuse_link_local(host: str) -> None:
 class UrlPolicy:
     def __init__(self, allowed_hosts: Sequence[str] | None) -> None:
         self._restricted = allowed_hosts is not None
-        self._names = set()
-        self._networks = []
-        for entry in allowed_hosts or ():
-            try:
-                self._networks.append(ipaddress.ip_network(entry, strict=False))
-            except ValueError:
-                self._names.add(entry.lower().rstrip("."))
+        self._allowed = [AllowedHost.parse(entry) for entry in allowed_hosts or ()]
 
-    def _allows(self, host: str) -> bool:
+    def _allows(self, host: str, port: int | None) -> bool:
+        hosts = [each.host for each in self._allowed if each.port in (None, port)]
         if address := _address(host):
-            return any(address in network for network in self._networks)
-        return host.lower().rstrip(".") in self._names
+            return any(not isinstance(h, str) and address in h for h in hosts)
+        return host.lower().rstrip(".") in hosts
 
     def parse(self, text: str) -> URL:
         """The URL with its escapes untouched, or `RefusedUrl`."""
@@ -55,14 +52,16 @@ class UrlPolicy:
             raise RefusedUrl("it must be printable ASCII, with anything else escaped")
         try:
             url = URL(text, encoded=True)
-            host, _ = url.raw_host, url.port  # Reading the port checks it.
+            host, port = url.raw_host, url.port
         except ValueError:
             raise RefusedUrl("its host or port is malformed") from None
         if url.scheme not in ("http", "https") or not host:
             raise RefusedUrl("it must start with http:// or https:// and name a host")
         _refuse_link_local(host)
-        if self._restricted and not self._allows(host):
-            raise RefusedUrl(f"{host!r} is not in --poc-callback-allowed-hosts")
+        if self._restricted and not self._allows(host, port):
+            raise RefusedUrl(
+                f"{host!r} at port {port} is not in --poc-callback-allowed-hosts"
+            )
         return url
 
 
