@@ -3,8 +3,12 @@
 The network's governance can change these figures.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+PREFILL_SEQ_LEN = 1024
+DECODE_LEN = 256
+"""The decode scheme's `seq_len`, and its `max_tokens` too."""
 SAMPLE_SIZE = 200
 """The nonces that a validator checks of each prover."""
 P_MISMATCH = 0.1
@@ -36,6 +40,9 @@ class Model:
     decode_threshold: float
     """The margin beyond which a trajectory mismatches."""
     chat: ChatRules
+    sparse_attention: Mapping[int, tuple[str, ...]] | None = None
+    """If its attention is sparse, the back ends among which a host can choose, by the
+    major number of the GPU's compute capability."""
 
     def threshold(self, decode: bool) -> float:
         return self.decode_threshold if decode else self.prefill_threshold
@@ -59,6 +66,7 @@ MODELS = {
         chat=ChatRules(
             similarity=0.90, judges_positions=True, miss_rate=0.05, gap_limit=5
         ),
+        sparse_attention={10: ("FLASHMLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV4")},
     ),
     "glm": Model(
         name="GLM-5.3-Flash",
@@ -68,6 +76,10 @@ MODELS = {
         chat=ChatRules(
             similarity=0.951, judges_positions=True, miss_rate=0.04, gap_limit=5.5
         ),
+        sparse_attention={
+            9: ("FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90"),
+            10: ("FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE"),
+        },
     ),
 }
 OTHER_MODELS = ChatRules(
@@ -79,6 +91,12 @@ OTHER_MODELS = ChatRules(
 def key_of(architecture: str) -> str | None:
     """The key in `MODELS` of the model whose class has this name."""
     return next((k for k, m in MODELS.items() if m.architecture == architecture), None)
+
+
+def key_in(name: str | None) -> str | None:
+    """The key in `MODELS` of the model whose repository a name or a path mentions."""
+    text = (name or "").lower()
+    return next((k for k, m in MODELS.items() if m.name.lower() in text), None)
 
 
 def model_of(architecture: str) -> Model | None:

@@ -12,7 +12,6 @@ from vllm.poc import artifacts
 from vllm.poc.cli import writing
 from vllm.poc.cli.reading import read
 from vllm.poc.cli.recording import Challenge
-from vllm.poc.validation import StatTest
 
 ARTIFACTS = encoded(unit_vectors(4))
 ANSWERS = {a["nonce"]: a["vector_b64"] for a in ARTIFACTS}
@@ -96,12 +95,12 @@ def test_decode_files_open_however_they_mark_their_scheme(read_text, mark):
 
 def test_a_references_remarks_are_read_and_malformed_ones_noted(read_text, capsys):
     remarks = {"dist_threshold": "0.4", "additional_args": ["-tp", 2]}
-    remarks["stat_test"] = {"p_mismatch": 0.1}
+    remarks["stat_test"] = {"p_mismatch": 0.1, "dist_threshold": 0.3}
     recording = read_text(json.dumps(FILE | remarks))
-    assert recording.stat_test == StatTest(0.4, 0.1)
+    assert recording.dist_threshold == 0.3
     assert recording.additional_args == ("-tp", "2")
-    recording = read_text(json.dumps(FILE | {"stat_test": {"p_mismatch": 10}}))
-    assert (recording.answers, recording.stat_test) == (ANSWERS, None)
+    recording = read_text(json.dumps(FILE | {"stat_test": {"dist_threshold": -1}}))
+    assert (recording.answers, recording.dist_threshold) == (ANSWERS, None)
     assert "ignored stat_test" in capsys.readouterr().err
 
 

@@ -138,14 +138,16 @@ def test_a_sound_server_passes_its_self_test(poc, served, scheme):
 
 @either_scheme
 def test_a_preflight_passes_its_own_file_and_lists_other_flags(poc, served, scheme):
-    poc("mine", "-o", "a", "--count=10", *scheme, "--no-round", on=served)
+    poc("mine", "-o", "a", "--count=30", *scheme, "--no-round", on=served)
     same = ["--dtype", "float32", "--max_model_len=1K", "-tp", "1", "--enforce-eager"]
     other = ["--kv-cache-dtype", "fp8", "-cc", '{"max_cudagraph_capture_size": 608}']
     Path("a").write_text(json.dumps(load("a") | {"additional_args": same + other}))
-    run = poc("selftest", "--reference=a", *QUICK, "--batch-sizes", on=served)
-    assert (run.code, len(run.json["checks"])) == (0, 6), run.out
+    flags = "--reference=a", "--p-mismatch=0.1", *QUICK, "--batch-sizes"
+    run = poc("selftest", *flags, on=served)
+    assert (run.code, len(run.json["checks"])) == (0, 7), run.out
+    assert run.json["checks"]["round"]["passed"]
     found = run.json["reference"]
-    assert (found["n_total"], found["n_mismatch"], found["fraud_chance"]) == (10, 0, 0)
+    assert (found["n_total"], found["n_mismatch"], found["fraud_chance"]) == (30, 0, 0)
     differences = {each.pop("flag"): each for each in found["flag_differences"]}
     assert differences["--kv-cache-dtype"] == {"reference": "fp8", "server": "auto"}
     assert differences["--block-size"] == {"server": 32}
@@ -162,7 +164,7 @@ def test_nonces_run_alone_even_where_batch_size_is_ignored(poc, served, faulty):
     def under_profile(path, body, reply):
         if path.endswith("/launch"):
             reply["profile"] = True
-        elif "artifacts" in reply and body["batch_size"] == 1:
+        elif "artifacts" in reply and body.get("batch_size") == 1:
             sizes.append(len(body["nonces"]))
 
     proxy = faulty(served, under_profile)
@@ -196,7 +198,7 @@ def _unrepeatable():
 
 
 def _batch_dependent(path, body, reply):
-    if "artifacts" in reply and body["batch_size"] == 0:
+    if "artifacts" in reply and body.get("batch_size") == 0:
         reply["artifacts"][2:] = encoded(unit_vectors(2), first=2)
 
 

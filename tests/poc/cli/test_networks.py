@@ -35,10 +35,10 @@ def test_each_model_has_its_test(poc, save, network, model, prefill, decode):
             assert run.json["test"].lower().startswith(f"the network's for {network}")
 
 
-def test_a_flag_wins_and_another_models_test_is_noted(poc, save):
+def test_a_flag_wins_but_another_models_test_is_an_error(poc, save):
     a = save("a", unit_vectors(4), model="zai-org/GLM-5.3-Flash")
-    run = poc("compare", a, a, "--json", "--network=minimax", "--p-mismatch=0.2")
-    assert (applied(run), "--network glm" in run.err) == ((0.75, 0.2, 0.01), True)
+    assert applied(poc("compare", a, a, "--json", "--p-mismatch=0.2"))[1] == 0.2
+    poc("compare", a, a, "--network=minimax").assert_error("needs --network glm")
 
 
 def test_real_recordings_get_the_networks_verdict(poc):

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from yarl import URL
 
-from tests.poc.cli.conftest import unit_vectors
+from tests.poc.cli.conftest import encoded, unit_vectors
 from tests.support.client import CHALLENGE
 from tests.support.oracle import Oracle
 from tests.support.server import ONE_PROCESS, SMALL
@@ -24,7 +24,7 @@ from vllm.poc.cli.recording import Challenge
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
-TUNE = ["tune", "model", "--seq-len=24", "--json"]
+TUNE = ["tune", "model", "--seq-len=24", "--p-mismatch=0.1", "--json"]
 STATE = Path("vllm-poc-tune/state.json")
 
 
@@ -156,9 +156,46 @@ def test_a_stored_run_resumes_with_the_test_that_it_began_with(poc, machine):
     poc(*command, "--network=minimax").assert_error("dist_threshold 0.44, not 0.75")
 
 
+def test_a_stored_run_does_not_resume_under_a_looser_test(poc, machine):
+    poc(*TUNE, *tries("--a 2"), "--dist-threshold=0.5")
+    poc(*TUNE, *tries("--a 2")).assert_error("dist_threshold 0.5, not 0.02")
+
+
 def test_nothing_is_recommended_if_nothing_passes(poc, machine, save):
-    run = poc(*TUNE, "--reference", save("file", unit_vectors(8)), *tries("--a 2"))
+    command = [*TUNE, *tries("--a 2"), "--reference"]
+    poc(*command, save("file", unit_vectors(8))).assert_error("fewer than 25")
+    run = poc(*command, save("file", unit_vectors(25), dist_threshold=2))
     assert (run.code, run.json["best"], len(run.json["trials"])) == (1, None, 2)
+
+
+def test_a_setting_passes_only_if_a_vote_of_fraud_is_unlikely(poc, node, machine, save):
+    found = encoded(unit_vectors(27)) + node.generate(range(27, 200))
+    command = [*TUNE, *tries("--a 2"), "--reference", save("file", found)]
+    run = poc(*command)
+    assert run.json["best"] is None
+    assert run.json["trials"][0]["fraud_chance"] == pytest.approx(0.23, abs=0.01)
+
+    stored = json.loads(STATE.read_text())
+    for key in stored["outcomes"]:  # As the release before this one passed them.
+        stored["outcomes"][key] = {
+            "log": "0.log",
+            "nonces_per_minute": 100.0,
+            "evidence": "27 of 200 (13.5%) beyond 0.02, and fraud begins at 15.5%",
+            "is_error": False,
+        }
+    STATE.write_text(json.dumps(stored))
+    machine.started.clear()
+    assert (poc(*command).json["best"], machine.started) == (None, [])
+
+
+def test_a_discarded_setting_is_measured_once_its_risk_is_accepted(
+    poc, node, machine, save
+):
+    found = encoded(unit_vectors(16)) + node.generate(range(16, 200))
+    command = [*TUNE, *tries("--a 2"), "--reference", save("file", found)]
+    assert poc(*command).code == 1
+    run = poc(*command, "--max-fraud-chance=0.1")
+    assert run.json["best"]["nonces_per_minute"] == 200
 
 
 @pytest.mark.parametrize(
@@ -203,10 +240,10 @@ def test_real_servers_are_measured_or_discarded(poc, tiny_model, save, monkeypat
     model = tiny_model("llama")
     for name, value in (ONE_PROCESS | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
-    reference = save("reference", Oracle(model).artifacts(range(16), **CHALLENGE))
+    reference = save("reference", Oracle(model).artifacts(range(32), **CHALLENGE))
     wrong = "--hf-overrides '{\"rms_norm_eps\": 10.0}'"
     command = ["tune", model, "--reference", reference, "--duration=2", "--json"]
-    command += tries("--max-num-seqs many", wrong)
+    command += ["--p-mismatch=0.1", *tries("--max-num-seqs many", wrong)]
     before = set(psutil.Process().children(recursive=True))
 
     run = poc(*command, "--budget=0.02", "--", *SMALL)
@@ -217,9 +254,9 @@ def test_real_servers_are_measured_or_discarded(poc, tiny_model, save, monkeypat
     first, broken, cheap = run.json["trials"]
     assert (run.code, run.json["best"]["args"]) == (0, first["args"]), run.err
     assert first["nonces_per_minute"] > 0
-    assert first["evidence"].startswith("0 of 16")
+    assert first["evidence"].startswith("0 of 32")
     assert "argument --max-num-seqs" in broken["evidence"]
-    assert cheap["evidence"].startswith("fails the reference: 16 of 16")
+    assert cheap["evidence"].startswith("fails the reference: 32 of 32")
     assert set(psutil.Process().children(recursive=True)) <= before
 
     monkeypatch.setattr(trial, "serving", None)

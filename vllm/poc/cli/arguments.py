@@ -8,11 +8,9 @@ from pathlib import Path
 
 from vllm.fork.commands import values
 from vllm.fork.commands.report import CommandError
-from vllm.poc.cli import networks
+from vllm.gonka.models import DECODE_LEN, MODELS, PREFILL_SEQ_LEN
 from vllm.poc.cli.recording import DEFAULT_K_DIM
 
-_NETWORK_SEQ_LEN = 1024
-_NETWORK_DECODE_LEN = 256
 _EXIT_CODES = "Exit status: 0 for a pass, 2 for fraud, 1 for any error."
 
 
@@ -44,7 +42,7 @@ def _challenge(parser: ArgumentParser, from_file: bool, model: bool = True) -> N
         add("--model", help=default("the server's") or "replaces the name in a file")
     for name in "--block-hash", "--public-key":
         add(name, metavar="TEXT", help=default(f"vllm-poc{name[1:]}"))
-    lengths = f"{_NETWORK_SEQ_LEN}, or {_NETWORK_DECODE_LEN} with --decode"
+    lengths = f"{PREFILL_SEQ_LEN}, or {DECODE_LEN} with --decode"
     add("--seq-len", type=values.count, metavar="L", help=default(lengths))
     add("--k-dim", type=values.count, metavar="K", help=default(DEFAULT_K_DIM))
     for name, value in ("--stronger-rng", True), ("--no-stronger-rng", False):
@@ -52,7 +50,7 @@ def _challenge(parser: ArgumentParser, from_file: bool, model: bool = True) -> N
         add(name, dest="poc_stronger_rng", action="store_const", const=value, help=text)
     if not from_file:
         add("--decode", action="store_true", help="use the decode scheme")
-    steps = "" if from_file else f"; default: {_NETWORK_DECODE_LEN}"
+    steps = "" if from_file else f"; default: {DECODE_LEN}"
     add("--max-tokens", type=values.index, metavar="T", help=f"decode steps{steps}")
 
 
@@ -69,19 +67,7 @@ def _stat_test(parser: ArgumentParser) -> None:
         add("--" + name.replace("_", "-"), type=kind, metavar=metavar, help=text)
 
 
-def _mine(parser: ArgumentParser) -> None:
-    """Run a round and save its artifacts. Ctrl-C ends it, and they are kept."""
-    add = parser.add_argument
-    add("-o", "--output", type=Path, required=True, metavar="FILE")
-    add("--count", type=values.count, metavar="N", help="stop at this many nonces")
-    add("--duration", type=values.seconds, metavar="S", help="or after S seconds")
-    add("--node-id", type=values.index, default=0, metavar="I", help="the first nonce")
-    add("--node-count", type=values.count, default=1, metavar="N", help="their stride")
-    add("--batch-size", type=values.index, metavar="N", help="nonces in flight")
-    noted = "only noted in the file; default: %(default)s"
-    add("--block-height", type=values.index, default=0, metavar="H", help=noted)
-    noted = "only noted in the file; default: by the model and its dtype"
-    add("--dist-threshold", type=values.distance, metavar="T", help=noted)
+def _round(parser: ArgumentParser, without: str) -> None:
     add = parser.add_argument_group("callbacks").add_argument
     add(
         "--listen",
@@ -101,10 +87,36 @@ def _mine(parser: ArgumentParser) -> None:
         action="store_true",
         help="start a round even on a server whose rounds abort and refuse chat",
     )
-    add(
-        "--no-round",
-        action="store_true",
-        help="mine with /generate jobs, which need no callbacks and also run on "
+    add("--no-round", action="store_true", help=without)
+
+
+def _fitness(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--max-fraud-chance",
+        type=values.risk,
+        default=0.05,
+        metavar="R",
+        help="the highest chance of a vote of fraud that passes the reference; "
+        "default: %(default)s",
+    )
+
+
+def _mine(parser: ArgumentParser) -> None:
+    """Run a round and save its artifacts. Ctrl-C ends it, and they are kept."""
+    add = parser.add_argument
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+    add("--count", type=values.count, metavar="N", help="stop at this many nonces")
+    add("--duration", type=values.seconds, metavar="S", help="or after S seconds")
+    add("--node-id", type=values.index, default=0, metavar="I", help="the first nonce")
+    add("--node-count", type=values.count, default=1, metavar="N", help="their stride")
+    add("--batch-size", type=values.index, metavar="N", help="nonces in flight")
+    noted = "only noted in the file; default: %(default)s"
+    add("--block-height", type=values.index, default=0, metavar="H", help=noted)
+    noted = "only noted in the file; default: by the model and its dtype"
+    add("--dist-threshold", type=values.distance, metavar="T", help=noted)
+    _round(
+        parser,
+        without="mine with /generate jobs, which need no callbacks and also run on "
         "perturbed weights",
     )
     _server(parser)
@@ -189,6 +201,16 @@ def _selftest(parser: ArgumentParser) -> None:
         metavar="S",
         help="roughly the seconds for each rate; default: %(default)s",
     )
+    add(
+        "--replicas",
+        type=values.server_url,
+        nargs="+",
+        default=[],
+        metavar="URL",
+        help="the machine's other servers, each of which is checked as --url is",
+    )
+    _fitness(parser)
+    _round(parser, without="do not check a round and its callbacks")
     _server(parser)
     _stat_test(parser)
     _challenge(parser, from_file=False)
@@ -230,6 +252,7 @@ def _tune(parser: ArgumentParser) -> None:
         help="results and logs, from which a later run resumes; default: %(default)s",
     )
     add("--retry", action="store_true", help="start settings that failed before again")
+    _fitness(parser)
     _stat_test(parser)
     _challenge(parser, from_file=False, model=False)
 
@@ -261,14 +284,14 @@ def _fill_challenge(args: Namespace) -> None:
         if getattr(args, name) is None:
             setattr(args, name, f"vllm-poc-{name.replace('_', '-')}")
     if args.decode:
-        args.seq_len = args.seq_len or _NETWORK_DECODE_LEN
+        args.seq_len = args.seq_len or DECODE_LEN
         if args.max_tokens is None:
-            args.max_tokens = _NETWORK_DECODE_LEN
+            args.max_tokens = DECODE_LEN
         args.poc_stronger_rng = None  # The decode scheme ignores it.
     elif args.max_tokens is not None:
         raise CommandError("--max-tokens needs --decode")
     else:
-        args.seq_len = args.seq_len or _NETWORK_SEQ_LEN
+        args.seq_len = args.seq_len or PREFILL_SEQ_LEN
         args.k_dim = args.k_dim or DEFAULT_K_DIM
 
 
@@ -290,7 +313,7 @@ def parse(argv: list[str]) -> Namespace:
         command.add_argument("--json", action="store_true", help="print JSON")
         command.add_argument(
             "--network",
-            choices=networks.MODELS,
+            choices=MODELS,
             help="use the network's threshold and binomial test for this model",
         )
         add_arguments(command)

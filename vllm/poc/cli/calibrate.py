@@ -11,13 +11,14 @@ import numpy as np
 
 from vllm.fork.commands.files import json_values
 from vllm.fork.commands.report import CommandError, Exit, Report, Rows, tell
-from vllm.poc.cli import networks, planning, plots, verdicts
+from vllm.gonka.models import FRAUD_THRESHOLD, P_MISMATCH, SAMPLE_SIZE
+from vllm.poc.cli import planning, plots, verdicts
+from vllm.poc.cli.choice import network_of
 from vllm.poc.cli.compare import NO_MARGINS
 from vllm.poc.cli.pairs import Pair
 from vllm.poc.cli.recording import Challenge
 from vllm.poc.validation import StatTest
 
-NETWORK_SAMPLE_SIZE = networks.SAMPLE_SIZE
 _SHAPE = ("seq_len", "k_dim", "max_tokens")
 
 
@@ -116,7 +117,7 @@ def _rates_text(plan: planning.Plan) -> str:
 
 
 def _recommendation(plan: planning.Plan) -> tuple[dict[str, Any], Rows]:
-    network, test = plan.on(NETWORK_SAMPLE_SIZE), plan.test
+    network, test = plan.on(SAMPLE_SIZE), plan.test
     fields = {
         **vars(test),
         **_rates(plan),
@@ -153,11 +154,13 @@ def run(args: Namespace) -> Report:
     cheating = [_sample(paths, "cheating", given) for paths in args.cheating]
     samples = honest + cheating
     _check_alike(samples)
-    networks.advise(args, (sample.challenge.model for sample in samples))
+    key = network_of(args, [honest[0].challenge.model])
+    if key and not args.network:
+        tell("note", f"--network {key} keeps the network's rates for this model")
     p_mismatch, fraud_threshold = args.p_mismatch, StatTest.fraud_threshold
     if args.network:
-        p_mismatch = networks.P_MISMATCH if p_mismatch is None else p_mismatch
-        fraud_threshold = networks.FRAUD_THRESHOLD
+        p_mismatch = P_MISMATCH if p_mismatch is None else p_mismatch
+        fraud_threshold = FRAUD_THRESHOLD
     plan_against = partial(
         planning.plan,
         [sample.values for sample in honest],

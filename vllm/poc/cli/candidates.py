@@ -8,6 +8,7 @@ from itertools import takewhile
 from typing import Self
 
 from vllm.fork.commands.report import CommandError
+from vllm.gonka.models import MODELS
 from vllm.poc import hardware
 from vllm.poc.cli import flags
 
@@ -27,11 +28,6 @@ _MOE_BACKENDS = {
     12: ("triton", "flashinfer_cutlass", "marlin"),
 }
 _ATTENTION_BACKENDS = ("FLASHINFER", "FLASH_ATTN")
-_SPARSE_ATTENTION_BACKENDS: dict[tuple[str | None, int], tuple[str, ...]] = {
-    ("deepseek", 10): ("FLASHMLA_SPARSE_DSV4", "FLASHINFER_MLA_SPARSE_DSV4"),
-    ("glm", 9): ("FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE_SM90"),
-    ("glm", 10): ("FLASHMLA_SPARSE", "FLASHINFER_MLA_SPARSE"),
-}
 
 
 @dataclass(frozen=True)
@@ -140,10 +136,8 @@ def changes(
     if (capability := machine.capability) is None:
         texts = [f"POC_STEP_TOKENS={tokens}" for tokens in _CPU_STEP_TOKENS]
     else:
-        attention = _SPARSE_ATTENTION_BACKENDS.get(
-            (network, capability),
-            () if network in ("deepseek", "glm") else _ATTENTION_BACKENDS,
-        )
+        sparse = MODELS[network].sparse_attention if network else None
+        attention = sparse.get(capability, ()) if sparse else _ATTENTION_BACKENDS
         texts = [
             # A CUDA graph that is smaller than the batch halves the rate.
             f"--max-num-seqs {count} -cc.max_cudagraph_capture_size {count}"

@@ -48,16 +48,17 @@ def work(challenge: Challenge, batch_size: int | None) -> dict[str, Any]:
         params |= {"decode": True, "max_tokens": challenge.max_tokens}
         # 0 lets the engine choose, as on the network. Decoding needs wide batches.
         batch_size = batch_size or 0
-    return {
+    body = {
         "block_hash": challenge.block_hash,
         "block_height": 0,
         "public_key": challenge.public_key,
         "node_id": 0,
         "node_count": 1,
         "params": params,
-        "batch_size": batch_size,
         "poc_stronger_rng": bool(challenge.poc_stronger_rng),
     }
+    # The network's programs refuse a null.
+    return body if batch_size is None else body | {"batch_size": batch_size}
 
 
 class PocClient(Client):
@@ -102,6 +103,10 @@ class PocClient(Client):
         self, route: str, body: dict[str, Any], *, needs: str, seconds: float = 0
     ) -> Reply:
         """Post a round or a job."""
+        # In the prefill scheme only this fork takes 0. Others choose if none is given.
+        is_open = body.get("batch_size") == 0 and not body["params"].get("decode")
+        if is_open and (self.is_manager or "+poc." not in await self.version()):
+            body = {key: value for key, value in body.items() if key != "batch_size"}
         call = partial(self.call, f"{POW}/{route}", needs=needs, seconds=seconds)
         try:
             return await call(body)

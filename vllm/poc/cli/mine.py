@@ -4,49 +4,22 @@ However the command ends, its round is stopped and what has arrived is saved.
 """
 
 import asyncio
-import ipaddress
 import time
 from argparse import Namespace
 from collections.abc import Callable, Coroutine
 from datetime import UTC, datetime
 from typing import Any
 
-from yarl import URL
-
 from vllm.fork.commands.report import CommandError, Report, progress, tell
 from vllm.fork.commands.signals import on_signals
 from vllm.poc import artifacts
-from vllm.poc.cli import dtypes, writing
+from vllm.poc.cli import dtypes, receiver, rounds, writing
 from vllm.poc.cli.choice import choose
 from vllm.poc.cli.client import PocClient, work
 from vllm.poc.cli.keeping import Keeper
-from vllm.poc.cli.receiver import receiving
 from vllm.poc.cli.recording import DEFAULT_K_DIM, Answers, Challenge
-from vllm.poc.cli.rounds import Round
 
-_LOOPBACK = URL("http://127.0.0.1")
 _ARTIFACT_BYTES = 32  # Its JSON, without its answer.
-
-
-def _address(url: URL) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(url.host or "")
-    except ValueError:
-        return ipaddress.ip_address("127.0.0.1") if url.host == "localhost" else None
-
-
-def _check_callbacks(args: Namespace) -> None:
-    if args.no_round or args.callback_url:
-        return
-    if args.listen is None:
-        server = _address(args.url)
-        if not (server and (server.is_loopback or server.is_unspecified)):
-            raise CommandError(
-                f"a server on {args.url.host} cannot call back to this machine's "
-                "loopback; give --listen with an address that it reaches, or --no-round"
-            )
-    elif (own := _address(args.listen)) and own.is_unspecified:
-        raise CommandError(f"--listen {own} needs --callback-url")
 
 
 class Miner:
@@ -108,15 +81,9 @@ class Miner:
 
     async def with_round(self) -> None:
         args = self._args
-        listen = args.listen or _LOOPBACK
-        decode = self._challenge.decode
-        async with receiving(self.answers, decode, listen, args.callback_url) as url:
-            body = work(self._challenge, args.batch_size) | {
-                "node_id": args.node_id,
-                "node_count": args.node_count,
-                "url": str(url),
-            }
-            round_ = Round(self._client, body, self.answers)
+        share = {"node_id": args.node_id, "node_count": args.node_count}
+        body = work(self._challenge, args.batch_size) | share
+        async with rounds.running(self._client, body, self.answers, args) as round_:
 
             async def mine(show: Callable[[int], None]) -> None:
                 def on_progress() -> None:
@@ -125,18 +92,8 @@ class Miner:
 
                 await round_.watch(args.count, on_progress)
 
-            with round_.tied(args.url, args.api_key):
-                try:
-                    await round_.start()
-                    await self._run(mine)
-                except BaseException:
-                    try:
-                        await round_.finish()
-                    except CommandError as second:  # It must not hide the first.
-                        tell("error", str(second))
-                    raise
-                await round_.finish()
-            self.nonces_per_minute = 60 * round_.nonces_per_second
+            await self._run(mine)
+        self.nonces_per_minute = 60 * round_.nonces_per_second
 
     async def with_jobs(self) -> None:
         args = self._args
@@ -217,9 +174,7 @@ async def _against_a_round(args: Namespace, client: PocClient) -> str | None:
         # not say whose round is running.
         return "is a node manager"
     launch = None if args.round else await client.launch()
-    if launch and (
-        launch["profile"] or launch["settings"].get("poc_priority") == "poc"
-    ):
+    if launch and rounds.aborts_chat(launch):
         return "would abort chat for a round, which --round allows"
     return None
 
@@ -258,6 +213,7 @@ def _num_bytes(args: Namespace) -> int:
 
 
 def run(args: Namespace) -> Report:
-    _check_callbacks(args)
+    if not args.no_round:
+        receiver.check_reachable(args.url, args.listen, args.callback_url)
     writing.check_writable(args.output, _num_bytes(args))
     return asyncio.run(_mine(args))

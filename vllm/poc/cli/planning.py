@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.stats import beta, binom
+from scipy.stats import binom
 
-from vllm.poc.cli.verdicts import fraud_cutoff
+from vllm.poc.cli.verdicts import fraud_cutoff, upper_bound
 from vllm.poc.validation import StatTest, p_value
 
 CONFIDENCE = 0.99
@@ -50,9 +50,7 @@ class Plan:
 
 
 def _upper_bound(hits: np.ndarray, trials: int) -> np.ndarray:
-    """The one-sided Clopper-Pearson upper bound on a rate."""
-    bound = beta.ppf(CONFIDENCE, hits + 1, np.maximum(trials - hits, 1))
-    return np.where(hits < trials, bound, 1.0)
+    return upper_bound(hits, trials, CONFIDENCE)
 
 
 def _num_within(sample: np.ndarray) -> np.ndarray:

@@ -15,7 +15,8 @@ from vllm.poc.validation import StatTest
 
 @dataclass(frozen=True)
 class Check:
-    passed: bool
+    passed: bool | None
+    """None is no verdict."""
     evidence: str
 
 
@@ -56,7 +57,25 @@ def _flag_rows(differences: list[dict[str, Any]]) -> Iterator[tuple[str, str]]:
         yield "flags", "the same as the reference's"
 
 
-async def run(client: PocClient, recording: Recording, test: StatTest) -> Findings:
+def _remedies(differences: list[dict[str, Any]], launch: Reply | None) -> list[str]:
+    """What would bring a server's arithmetic nearer to the reference's."""
+    found = [
+        f"{each['flag']} {each['reference']}, as in the reference"
+        for each in differences
+        if "reference" in each
+    ]
+    if launch and not launch["profile"]:
+        found.append("VLLM_POC_PROFILE=gonka, which picks the network's kernels")
+    return [
+        *found,
+        "POC_PATH=plain, which computes as the network's validators do",
+        "another --moe-backend or --attention-backend, as `vllm poc tune` does",
+    ]
+
+
+async def run(
+    client: PocClient, recording: Recording, test: StatTest, max_chance: float
+) -> Findings:
     """Flags that differ are only reported, as the place to look if artifacts differ."""
     launch = await client.launch()
     checks = {"flavour": _flavour(launch)}
@@ -70,7 +89,7 @@ async def run(client: PocClient, recording: Recording, test: StatTest) -> Findin
     else:
         differences = flags.differences(flags.parse(recording.additional_args), launch)
         flag_rows = [*_flag_rows(differences)]
-    standing = await reference.stand(client, recording, test)
+    standing = await reference.stand(client, recording, test, max_chance)
     fields = {
         "file": recording.name,
         **standing.fields(),
@@ -80,5 +99,8 @@ async def run(client: PocClient, recording: Recording, test: StatTest) -> Findin
         (standing.quantity, verdicts.summary_text(verdicts.summary(standing.gaps))),
         ("room", standing.room()),
     ]
+    if not standing.passed and standing.fitness.n_mismatch:
+        fields["try"] = remedies = _remedies(differences or [], launch)
+        flag_rows += [("try", remedy) for remedy in remedies]
     checks["reference"] = Check(standing.passed, standing.evidence())
     return Findings(checks, {"reference": fields}, rows + flag_rows)

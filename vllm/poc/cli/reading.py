@@ -26,16 +26,12 @@ from vllm.poc.cli.recording import (
     flag,
     has_points,
 )
-from vllm.poc.validation import StatTest
 
 _Distance = Annotated[float, Field(ge=0, allow_inf_nan=False)]
-_Probability = Annotated[float, Field(ge=0, le=1)]
 
 
 class _SuggestedTest(TypedDict, total=False):
     dist_threshold: _Distance
-    p_mismatch: _Probability
-    fraud_threshold: _Probability
 
 
 _NONCES = range(-(2**31), 2**31)
@@ -44,6 +40,7 @@ _INTEGER = TypeAdapter(int)
 _REMARKS: dict[str, TypeAdapter] = {
     "dist_threshold": TypeAdapter(_Distance),
     "dtype": TypeAdapter(Dtype),
+    "stated_model": TypeAdapter(str | None),
     "stat_test": TypeAdapter(_SuggestedTest),
     "additional_args": TypeAdapter(
         tuple[str, ...], config=ConfigDict(coerce_numbers_to_str=True)
@@ -119,6 +116,7 @@ def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Record]
     num_skipped, conflict = 0, ""
     for record in _records(path):
         own = _header(path, record)
+        stated_model = own.get("model")
         # `--model` overrides the file's name for it, as names differ between servers.
         if given.model is not None:
             own.pop("model", None)
@@ -135,6 +133,7 @@ def _gather(path: Path, given: Challenge) -> tuple[Record, list[Record], Record]
                 )
         found += _artifacts(path, record)
         remarks |= {k: record[k] for k in _REMARKS if record.get(k) is not None}
+        remarks["stated_model"] = stated_model or remarks.get("stated_model")
     if not found:
         cause = f"has {conflict}" if conflict else "holds no artifacts"
         raise CommandError(f"{path} {cause}")
@@ -181,11 +180,8 @@ def _checked(path: Path, remarks: Record) -> Record:
         except ValidationError as error:
             cause = error.errors()[0]["msg"]
             tell("note", f"{path}: ignored {name} {reprlib.repr(value)}: {cause}")
-    if test := found.pop("stat_test", None):
-        beside = {k: v for k, v in found.items() if k == "dist_threshold"}
-        found["stat_test"] = StatTest(**beside | test)
-        found["dist_threshold"] = found["stat_test"].dist_threshold
-    return found
+    test = found.pop("stat_test", {})
+    return found | test
 
 
 def read(path: Path, given: Challenge) -> Recording:

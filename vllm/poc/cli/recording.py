@@ -9,7 +9,6 @@ import numpy as np
 from pydantic import Field
 
 from vllm.poc import artifacts
-from vllm.poc.validation import StatTest
 
 DEFAULT_K_DIM = 12
 _DIGITS = "0123456789abcdef"
@@ -97,8 +96,8 @@ class Recording:
     answers: Answers
     dist_threshold: float | None = None
     """The file's suggestion. It is only advice: a prover must not choose its test."""
-    stat_test: StatTest | None = None
-    """The whole test that the file suggests."""
+    stated_model: str | None = None
+    """The file's name for the model, which `--model` replaces in `challenge`."""
     additional_args: tuple[str, ...] = ()
     """The flags of the server that made it."""
     dtype: Dtype | None = None

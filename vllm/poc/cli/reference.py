@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from vllm.fork.commands.report import CommandError, progress
-from vllm.poc.cli import networks, verdicts
+from vllm.poc.cli import verdicts
 from vllm.poc.cli.client import PocClient
+from vllm.poc.cli.fitness import CONFIDENCE, Fitness
 from vllm.poc.cli.reading import read_whole
 from vllm.poc.cli.recording import Challenge, Recording
-from vllm.poc.validation import StatTest, distances, p_value
+from vllm.poc.validation import StatTest, distances
 
 # The first job should fill a GPU's step, since large batches can run other kernels.
 _FIRST_JOB_NONCES = 64
@@ -27,88 +28,53 @@ def read(path: Path, args: Namespace) -> Recording:
     return recording
 
 
-def figures(recording: Recording) -> dict[str, float]:
-    """What the file states of its test, which a host that trusts it may use."""
-    if recording.stat_test is not None:
-        return vars(recording.stat_test)
-    threshold = recording.dist_threshold
-    return {} if threshold is None else {"dist_threshold": threshold}
-
-
 @dataclass(frozen=True)
 class Standing:
-    """A server's result against a reference.
-
-    Its share of mismatches is judged as if in a sample of the network's size, whatever
-    the size of the file.
-    """
+    """A server's result against a reference."""
 
     gaps: np.ndarray
     """A distance, or a largest margin, for each nonce that the server computed."""
     n_excluded: int
     quantity: str
-    test: StatTest
+    fitness: Fitness
 
     @property
-    def n_mismatch(self) -> int:
-        return int((~(self.gaps <= self.test.dist_threshold)).sum())
-
-    @property
-    def _share(self) -> float:
-        return self.n_mismatch / len(self.gaps)
-
-    @property
-    def _cutoff(self) -> int:
-        return verdicts.fraud_cutoff(networks.SAMPLE_SIZE, self.test)
-
-    @property
-    def _fraud_share(self) -> float:
-        return self._cutoff / networks.SAMPLE_SIZE
-
-    @property
-    def passed(self) -> bool:
-        return not self.n_excluded and self._share < self._fraud_share
+    def passed(self) -> bool | None:
+        """A server that cannot compute some nonces would abstain from its votes."""
+        return False if self.n_excluded else self.fitness.passed
 
     @property
     def lowest_threshold(self) -> float | None:
-        """The lowest threshold that passes; None if too many artifacts are broken."""
-        num_allowed = -(-self._cutoff * len(self.gaps) // networks.SAMPLE_SIZE) - 1
+        """The lowest that passes; None if the sound artifacts are too few for any."""
+        if (num_allowed := self.fitness.most_mismatches) < 0:
+            return None
         gap = np.sort(self.gaps)[max(len(self.gaps) - 1 - num_allowed, 0)]
         return float(gap) if np.isfinite(gap) else None
-
-    @property
-    def fraud_chance(self) -> float:
-        return float(p_value(self._cutoff, networks.SAMPLE_SIZE, self._share))
 
     def fields(self) -> dict[str, Any]:
         return {
             "n_total": len(self.gaps),
-            "n_mismatch": self.n_mismatch,
+            "n_mismatch": self.fitness.n_mismatch,
             "n_excluded": self.n_excluded,
             f"{self.quantity}s": verdicts.summary(self.gaps),
             "lowest_passing_threshold": self.lowest_threshold,
-            "fraud_chance": self.fraud_chance,
+            "fraud_chance": self.fitness.chance,
+            "highest_fraud_chance": self.fitness.highest_chance,
+            "confidence": CONFIDENCE,
+            "nonces_to_decide": self.fitness.num_to_decide,
         }
 
     def evidence(self) -> str:
         lost = f"; {self.n_excluded} gave no finite result" if self.n_excluded else ""
-        return (
-            f"{self.n_mismatch:,} of {len(self.gaps):,} ({self._share:.1%}) beyond "
-            f"{self.test.dist_threshold:g}, and fraud begins at "
-            f"{self._fraud_share:.1%}{lost}"
-        )
+        return f"{self.fitness}{lost}"
 
     def room(self) -> str:
-        odds = (
-            f"a sample of {networks.SAMPLE_SIZE} is voted fraud with chance "
-            f"{self.fraud_chance:.2g}"
-        )
         if (lowest := self.lowest_threshold) is None:
-            return f"none, as too many artifacts are malformed; {odds}"
-        left = self.test.dist_threshold - lowest
+            return "unknown, as the reference has too few sound artifacts"
+        left = self.fitness.test.dist_threshold - lowest
         return (
             f"{f'{left:.3g}' if left >= 0 else 'none'}, as a threshold of {lowest:.3g} "
-            f"or more would pass; {odds}"
+            "or more would pass"
         )
 
 
@@ -126,7 +92,9 @@ async def _gaps(
     return distances(ours, recording.vectors(answers)).tolist()
 
 
-async def stand(client: PocClient, recording: Recording, test: StatTest) -> Standing:
+async def stand(
+    client: PocClient, recording: Recording, test: StatTest, max_chance: float
+) -> Standing:
     gaps: list[float] = []
     with progress("reference", len(recording.answers)) as bar:
         for job in client.in_jobs(sorted(recording.answers), _FIRST_JOB_NONCES):
@@ -135,4 +103,8 @@ async def stand(client: PocClient, recording: Recording, test: StatTest) -> Stan
     if not gaps:
         raise CommandError("the model gave no finite result for any of the nonces")
     quantity = "margin" if recording.challenge.decode else "distance"
-    return Standing(np.array(gaps), len(recording.answers) - len(gaps), quantity, test)
+    n_mismatch = sum(not gap <= test.dist_threshold for gap in gaps)
+    fitness = Fitness(n_mismatch, len(gaps), test, max_chance)
+    return Standing(
+        np.array(gaps), len(recording.answers) - len(gaps), quantity, fitness
+    )

@@ -6,17 +6,17 @@ import os
 import secrets
 import sys
 import time
-from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from argparse import Namespace
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
-from yarl import URL
-
-from vllm.fork.commands.client import Refused
-from vllm.fork.commands.report import CommandError
+from vllm.fork.commands.client import Refused, Reply
+from vllm.fork.commands.report import CommandError, tell
 from vllm.fork.commands.wills import if_killed
 from vllm.poc.cli.client import POW, PocClient
+from vllm.poc.cli.receiver import receiving
 from vllm.poc.cli.recording import Answers
 
 POLL_SECONDS = 0.2
@@ -28,6 +28,10 @@ _UNREACHABLE = (
     "the server cannot reach this command, or calls back too rarely; see --listen, "
     "--callback-url and --no-round"
 )
+
+
+def aborts_chat(launch: Reply) -> bool:
+    return launch["profile"] or launch["settings"].get("poc_priority") == "poc"
 
 
 class Round:
@@ -50,10 +54,11 @@ class Round:
         self.num_mined = 0
         self.nonces_per_second = 0.0
 
-    def tied(self, url: URL, api_key: str | None) -> AbstractContextManager[None]:
+    def tied(self) -> AbstractContextManager[None]:
         """Inside this block, the round is stopped even if this process is killed."""
         # A variable keeps the key out of `ps`.
-        env = os.environ | {ORPHAN_VARIABLE: json.dumps([str(url), api_key, self._tag])}
+        told = [str(self._client.url), self._client.api_key, self._tag]
+        env = os.environ | {ORPHAN_VARIABLE: json.dumps(told)}
         return if_killed([sys.executable, "-P", "-m", "vllm.poc.cli.orphans"], env)
 
     async def start(self) -> None:
@@ -140,3 +145,24 @@ class Round:
                 f"only {len(self._received)} of {self.num_mined} artifacts arrived: "
                 f"{_UNREACHABLE}"
             )
+
+
+@asynccontextmanager
+async def running(
+    client: PocClient, body: dict[str, Any], answers: Answers, args: Namespace
+) -> AsyncIterator[Round]:
+    """A round whose artifacts have all been added to `answers` by the block's end."""
+    decode = bool(body["params"].get("decode"))
+    async with receiving(answers, decode, args.listen, args.callback_url) as url:
+        round_ = Round(client, body | {"url": str(url)}, answers)
+        with round_.tied():
+            try:
+                await round_.start()
+                yield round_
+            except BaseException:
+                try:
+                    await round_.finish()
+                except CommandError as second:  # It must not hide the first.
+                    tell("error", str(second))
+                raise
+            await round_.finish()

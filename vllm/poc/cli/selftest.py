@@ -1,6 +1,6 @@
 """`vllm poc selftest`: check that a running server mines and validates correctly.
 
-It starts no round and never calls /stop, so it cancels no other client's work.
+It starts a round only where that can harm no other client, or if it is told to.
 """
 
 import asyncio
@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from vllm.fork.commands.client import WORK_SECONDS
-from vllm.fork.commands.report import CommandError, Exit, Report, progress, tell
+from vllm.fork.commands.report import CommandError, Exit, Report, Rows, progress, tell
 from vllm.poc import artifacts
-from vllm.poc.cli import dtypes, preflight, reference, verdicts
-from vllm.poc.cli.choice import choose
+from vllm.poc.cli import dtypes, paid_path, preflight, reference, verdicts
+from vllm.poc.cli.choice import against_reference, choose
 from vllm.poc.cli.client import CLEAR_GAIN, MAX_JOB_NONCES, PocClient
 from vllm.poc.cli.preflight import Check
 from vllm.poc.cli.recording import Answers, Challenge, Recording, shifted
@@ -26,6 +26,8 @@ _CHAT_TOKENS = 24
 _CHATS_BESIDE_NONCES = 3
 _FIRST_OPEN_BATCH = 4
 _STEPS_METRIC = "vllm:poc_steps_total"
+_WORDS = {True: "ok", False: "FAILED", None: "no verdict"}
+_EXITS = {True: Exit.PASS, False: Exit.FAIL, None: Exit.ERROR}
 
 
 class SelfTest:
@@ -46,9 +48,8 @@ class SelfTest:
         answers: Answers = {}
         for start in range(0, len(nonces), size):
             job = nonces[start : start + size]
-            answers |= (await self._client.generate(self._challenge, job, batch_size))[
-                0
-            ]
+            found, _ = await self._client.generate(self._challenge, job, batch_size)
+            answers |= found
         return answers
 
     async def _mine(self, batch_size: int) -> Answers:
@@ -212,12 +213,22 @@ async def _run_stages(
     return checks, rates
 
 
-async def _selftest(args: Namespace) -> Report:
-    trusted = reference.read(args.reference, args) if args.reference else None
-    before = preflight.Findings()
-    checks: dict[str, Check] = {}
-    rates: list[dict[str, Any]] = []
-    client = await PocClient.connect(args.url, args.api_key)
+def _all_pass(found: list[bool | None]) -> bool | None:
+    if False in found:
+        return False
+    return None if None in found else True
+
+
+def _check_rows(checks: dict[str, Check]) -> Rows:
+    return [
+        (name.replace("_", " "), f"{_WORDS[check.passed]}: {check.evidence}")
+        for name, check in checks.items()
+    ]
+
+
+async def _check_server(
+    args: Namespace, client: PocClient, trusted: Recording | None
+) -> Report:
     if (await client.status())["status"] == "GENERATING":
         raise CommandError(
             f"{client.name} is mining a round, which a self-test would slow down"
@@ -227,23 +238,30 @@ async def _selftest(args: Namespace) -> Report:
     )
     models = await client.names_of(challenge.model)
     dtype = await dtypes.of_server(client)
-    theirs = trusted.dtype if trusted else dtype
-    figures = reference.figures(trusted) if trusted else None
-    choice = choose(args, challenge.decode, models, dtype, theirs, figures)
+    if trusted:
+        choice = against_reference(args, trusted, models, dtype)
+    else:
+        choice = choose(args, challenge.decode, models, dtype, dtype)
     test = choice.strict
     if verdicts.fraud_cutoff(args.count, test) > args.count:
         raise CommandError(
             f"under this test no forgery of {args.count} nonces is fraud; raise --count"
         )
-    if trusted is not None:
+    # Asked first, since the checks below would make the server look as if in service.
+    obstacle = await paid_path.obstacle(args, client)
+    before = preflight.Findings()
+    if trusted:
         trusted = replace(trusted, challenge=challenge)
-        before = await preflight.run(client, trusted, test)
+        before = await preflight.run(client, trusted, test, args.max_fraud_chance)
+    checks = before.checks
+    rates: list[dict[str, Any]] = []
     if before.may_go_on:
         subject = SelfTest(client, challenge, test, args.count)
-        checks, rates = await _run_stages(args, subject)
+        more, rates = await _run_stages(args, subject)
+        checks = checks | more
+        if obstacle is None:
+            checks["round"] = await paid_path.check(args, client, challenge, test)
 
-    checks = before.checks | checks
-    passed = all(check.passed for check in checks.values())
     fields = {
         **challenge.stated(),
         **vars(test),
@@ -251,16 +269,32 @@ async def _selftest(args: Namespace) -> Report:
         "checks": {name: vars(check) for name, check in checks.items()},
         **before.fields,
         "rates": rates,
-        "passed": passed,
+        "passed": _all_pass([check.passed for check in checks.values()]),
     }
     rows = [("challenge", str(challenge)), ("test", choice.describe(test))]
-    rows += [
-        (name.replace("_", " "), f"{'ok' if c.passed else 'FAILED'}: {c.evidence}")
-        for name, c in checks.items()
-    ]
-    rows += [*before.rows, *map(_rate_row, rates)]
-    rows.append(("result", "passed" if passed else "FAILED"))
-    return Report(fields, rows, Exit.PASS if passed else Exit.FAIL)
+    rows += _check_rows(checks)
+    if trusted and obstacle:
+        rows.append(("round", f"not checked: {obstacle}"))
+    return Report(fields, [*rows, *before.rows, *map(_rate_row, rates)])
+
+
+async def _selftest(args: Namespace) -> Report:
+    trusted = reference.read(args.reference, args) if args.reference else None
+    urls = dict.fromkeys([args.url, *args.replicas])
+    clients = [await PocClient.connect(url, args.api_key) for url in urls]
+    first, *others = [await _check_server(args, each, trusted) for each in clients]
+    fields, rows = first.fields, first.rows
+    found = [report.fields["passed"] for report in (first, *others)]
+    for client, report in zip(clients[1:], others, strict=True):
+        fields.setdefault("replicas", []).append({"url": client.name} | report.fields)
+        rows += [("replica", client.name), *report.rows]
+    if trusted and (cards := await paid_path.cards(clients)):
+        fields["checks"]["cards"] = vars(cards)
+        rows += _check_rows({"cards": cards})
+        found.append(cards.passed)
+    passed = _all_pass(found)
+    rows.append(("result", "passed" if passed else _WORDS[passed]))
+    return Report(fields | {"passed": passed}, rows, _EXITS[passed])
 
 
 def run(args: Namespace) -> Report:

@@ -21,16 +21,20 @@ from vllm.fork.commands.client import WORK_SECONDS
 from vllm.fork.commands.files import read_text
 from vllm.fork.commands.report import CommandError, Exit, Report, tell
 from vllm.fork.commands.signals import on_signals
-from vllm.poc.cli import candidates, dtypes, flags, networks, reference, trial, writing
+from vllm.gonka.models import SAMPLE_SIZE
+from vllm.poc.cli import candidates, dtypes, flags, reference, trial, writing
 from vllm.poc.cli.candidates import Machine, Setting
-from vllm.poc.cli.choice import choose, flagged
+from vllm.poc.cli.choice import against_reference, choose, flagged, network_of
 from vllm.poc.cli.client import PocClient
+from vllm.poc.cli.fitness import Fitness
 from vllm.poc.cli.recording import Answers, Challenge, Recording
 from vllm.version import __version__
 
 MIN_GAIN = 1.02
 """A smaller speed-up may be noise, and is not worth a change to a working node."""
 _TUNING = re.compile(r"(VLLM|POC|NCCL|OMP|FLASHINFER|PYTORCH)_\w+")
+_COUNTS = re.compile(r"([\d,]+) of ([\d,]+) \(")
+_STRICTER = {"dist_threshold": min, "p_mismatch": min, "fraud_threshold": max}
 _INCIDENTAL = ("VLLM_API_KEY", "VLLM_LOGGING_LEVEL")
 
 
@@ -51,6 +55,18 @@ class Outcome:
     evidence: str = ""
     is_error: bool = False
     """Whether an error discarded the setting before its artifacts were judged."""
+    fraud_chance: float | None = None
+    highest_fraud_chance: float | None = None
+
+    def judged(self, fitness: Fitness) -> "Outcome":
+        prefix = {True: "", False: "fails the reference: ", None: "not shown to pass: "}
+        return replace(
+            self,
+            nonces_per_minute=self.nonces_per_minute if fitness.passed else None,
+            evidence=f"{prefix[fitness.passed]}{fitness}",
+            fraud_chance=fitness.chance,
+            highest_fraud_chance=fitness.highest_chance,
+        )
 
 
 @dataclass
@@ -116,12 +132,12 @@ class Tuner:
             base = candidates.layout(self.machine.num_gpus, 1) | base
         self.base = self.best = base
         dtype = dtypes.of_settings(base.values, self.machine.capability is None)
-        theirs = self._reference.dtype if args.reference else dtype
-        figures = reference.figures(self._reference)
-        decode = self.challenge.decode
-        choice = choose(args, decode, [args.model], dtype, theirs, figures)
+        if args.reference:
+            choice = against_reference(args, self._reference, [args.model], dtype)
+        else:
+            choice = choose(args, self.challenge.decode, [args.model], dtype, dtype)
         self.test, self.test_text = choice.strict, choice.describe(choice.strict)
-        network = args.network or networks.recognise(args.model)
+        network = network_of(args, [args.model, self._reference.stated_model])
         own = [Setting.parse(words) for words in args.changes or ()]
         self._changes = own or candidates.changes(
             self.machine, base, network, self.challenge.decode
@@ -143,24 +159,50 @@ class Tuner:
         }
         self._path = args.state / "state.json"
         self._state = State.load(self._path, subject)
-        # A run keeps the test that it began with, unless another is asked for.
-        asked = {*flagged(args), *figures}
+        # A run keeps a stricter test that it began with, unless another is asked for.
+        asked = {*flagged(args)}
         if args.network:
             asked |= {"dist_threshold", "p_mismatch"}
         before = self._state.subject
-        kept = {k: before[k] for k in (vars(self.test).keys() & before) - asked}
+        kept = {
+            name: before[name]
+            for name, figure in vars(self.test).items()
+            if name in before.keys() - asked
+            and _STRICTER[name](before[name], figure) == before[name]
+        }
         self._state.check(self._path, subject | kept)
         if (test := replace(self.test, **kept)) != self.test:
             self.test, self.test_text = test, "that of the earlier run"
         writing.check_writable(self._path)
+        self._sample_size = self._check_sample_size()
         self.tried: dict[str, Setting] = {}
         """The settings tried, in order, with those of an earlier run."""
+
+    def _fitness(self, n_mismatch: int, n_total: int) -> Fitness:
+        return Fitness(n_mismatch, n_total, self.test, self._args.max_fraud_chance)
+
+    def _check_sample_size(self) -> int:
+        """The nonces by which a setting is judged, which must be enough for a pass."""
+        size = len(self._reference.answers) or SAMPLE_SIZE
+        num_more = self._fitness(0, size).num_to_decide or 0
+        if num_more and self._reference.answers:
+            raise CommandError(
+                f"{self._reference.name} has {size:,} nonces, and no setting can pass "
+                f"this test on fewer than {size + num_more:,}"
+            )
+        return size + num_more
 
     def num_replicas(self, setting: Setting) -> int:
         return self.machine.num_gpus // setting.num_gpus
 
     def outcome(self, setting: Setting) -> Outcome:
-        return self._state.outcomes[str(setting)]
+        """One that has passed is judged again: an earlier run may have asked less."""
+        stored = self._state.outcomes[str(setting)]
+        counts = _COUNTS.match(stored.evidence)
+        if not (counts and self._reference.answers):
+            return stored
+        n_mismatch, n_total = (int(text.replace(",", "")) for text in counts.groups())
+        return stored.judged(self._fitness(n_mismatch, n_total))
 
     def rate(self, setting: Setting) -> float:
         """The whole machine's rate, or 0 if the setting is discarded or untried."""
@@ -186,21 +228,28 @@ class Tuner:
         # The check comes first, so it also warms the kernels up for the timing.
         if answers := self._reference.answers or self._state.own_reference:
             recording = Recording("", challenge, answers)
-            standing = await reference.stand(client, recording, self.test)
-            if not standing.passed:
-                return Outcome(log, None, f"fails the reference: {standing.evidence()}")
-            evidence = standing.evidence()
-        else:
-            answers, _ = await client.generate(
-                challenge, range(networks.SAMPLE_SIZE), 0
+            standing = await reference.stand(
+                client, recording, self.test, self._args.max_fraud_chance
             )
-            if len(answers) < networks.SAMPLE_SIZE:
+            if standing.n_excluded:
+                return Outcome(log, None, f"fails the reference: {standing.evidence()}")
+            outcome = Outcome(log).judged(standing.fitness)
+            if not standing.passed:
+                return outcome
+        else:
+            answers, _ = await client.generate(challenge, range(self._sample_size), 0)
+            if len(answers) < self._sample_size:
                 raise CommandError("the model gave no finite result for some nonces")
-            evidence = "its artifacts are the reference"
+            outcome = Outcome(log, None, "its artifacts are the reference")
         rate = await trial.nonces_per_minute(client, challenge, self._args.duration)
         if not self._reference.answers:
             self._state.own_reference = answers
-        return Outcome(log, rate, evidence)
+        return replace(outcome, nonces_per_minute=rate)
+
+    def _is_worth_another_start(self, known: Outcome) -> bool:
+        if known.nonces_per_minute is None and known.highest_fraud_chance is not None:
+            return known.highest_fraud_chance <= self._args.max_fraud_chance
+        return known.is_error and self._args.retry
 
     async def _try(self, setting: Setting) -> None:
         args, key = self._args, str(setting)
@@ -209,7 +258,7 @@ class Tuner:
         title = f"setting {len(self.tried) + 1}"
         tell(title, key or "no flags")
         known = self._state.outcomes.get(key)
-        if known is None or (known.is_error and args.retry):
+        if known is None or self._is_worth_another_start(known):
             log = f"{hashlib.sha256(key.encode()).hexdigest()[:8]}.log"
             try:
                 async with trial.serving(

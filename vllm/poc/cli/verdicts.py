@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from scipy.special import betaincinv
 
 from vllm.fork.commands.report import Exit, Rows, tell
+from vllm.gonka.models import key_in
 from vllm.poc import validation
-from vllm.poc.cli import networks
 from vllm.poc.cli.choice import Choice
 from vllm.poc.cli.recording import Recording
 from vllm.poc.validation import StatTest
@@ -29,6 +30,12 @@ def fraud_cutoff(n_total: int, test: StatTest) -> int:
         return p_value(n_mismatch, n_total, test) < test.fraud_threshold
 
     return bisect_left(range(n_total + 1), True, key=is_fraud)
+
+
+def upper_bound(hits: Any, trials: int, confidence: float) -> np.ndarray:
+    """The one-sided Clopper-Pearson upper bound on a rate."""
+    bound = betaincinv(hits + 1, np.maximum(trials - hits, 1), confidence)
+    return np.where(hits < trials, bound, 1.0)
 
 
 def summary(values: np.ndarray) -> dict[str, float] | None:
@@ -95,7 +102,7 @@ def settle(
     if lenient["fraud_detected"]:
         return choice.lenient, lenient
     if strict["fraud_detected"]:
-        if key := networks.recognise(claimed.challenge.model):
+        if key := key_in(claimed.challenge.model):
             tell("note", f"{claimed.name} suggests --network {key}")
         if claimed.dist_threshold not in (None, test.dist_threshold):
             threshold = claimed.dist_threshold
