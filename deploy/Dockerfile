@@ -1,6 +1,6 @@
 # The network's node image with this fork beside its own engine. From the checkout:
 #
-#   docker build -f deploy/Dockerfile --build-arg BASE_IMAGE="$MLNODE_IMAGE" -t mlnode-poc .
+#   docker build -f deploy/Dockerfile --build-arg BASE_IMAGE="$BASE" -t mlnode-poc:VERSION .
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 
