@@ -72,7 +72,6 @@ def test_an_epoch_harms_only_the_quantised_peer(servers, round_):
     ledger = network.ledger
     counts = {key: len(held) for key, held in round_.artifacts.items()}
     print(counts, round_.early_shares, ledger.seen, *ledger.findings, sep="\n")
-    print("CPU", _clock_of(servers)() - time.monotonic() / 50)
 
     assert [each for each in ledger.findings if each.key != cheat.key] == []
     convictions = ledger.against(cheat, Harm.CONVICTION)
