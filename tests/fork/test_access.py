@@ -7,8 +7,7 @@ import pytest
 
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError
 from vllm.fork.access import Access, State, Use
-from vllm.replay.service.serving import AuditedChat
-from vllm.sampling_params import SamplingParams
+from vllm.replay.service.running import undisturbed
 
 GO, WAIT = "go", "wait"
 USES = Use.INFERENCE, Use.REPLAY, Use.JOB, Use.PROOF, Use.SWITCH
@@ -68,29 +67,18 @@ def test_a_groups_requests_pass_a_switch_that_began_after_it():
 
 
 def test_a_replay_gives_no_output_after_a_perturbation_that_was_undone():
-    chat, request = SimpleNamespace(), SimpleNamespace(_num_perturbations=0)
-    chat.engine_client = chat
+    access = Access()
 
     async def results():
         for is_perturbed in (False, True):
-            Access.of(chat).set(State.PERTURBED, is_perturbed, "perturb-1")
-            Access.of(chat).set(State.PERTURBED, False)
+            access.set(State.PERTURBED, is_perturbed, "perturb-1")
+            access.set(State.PERTURBED, False)
             yield SimpleNamespace(outputs=[])
 
     async def main():
-        checked = AuditedChat._on_one_model(chat, request, results())
+        checked = undisturbed(results(), access, num_perturbations=0)
         await anext(checked)
         with pytest.raises(RetryableRequestError, match="weights changed"):
             await anext(checked)
 
     asyncio.run(main())
-
-
-def test_a_replay_that_a_switch_overtook_gives_no_output():
-    access, params = Access(), SamplingParams()
-    output = SimpleNamespace(finished=False)
-    access.set(State.PERTURBED, True, "perturb-1")
-    access.check_output(output, params)
-    params._is_replay = True
-    with pytest.raises(GracefulHTTPError, match="perturb-1"):
-        access.check_output(output, params)

@@ -8,14 +8,14 @@ from tests.guards import swaps
 from tests.replay import network
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.fork.unknown_keys import REPLAY_FIELDS
-from vllm.replay.service.request import AuditedRequest
+from vllm.replay.service.serving import PlannedRequest
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
 # Private state, the arguments of pydantic's methods, and the methods themselves.
 INNER_NAMES = {
-    *AuditedRequest.__private_attributes__,
+    *PlannedRequest.__private_attributes__,
     *(name for name in SamplingParams.__struct_fields__ if name.startswith("_")),
-    *("cls", "self", "_fields_set", "__dict__", "model_config", "is_replay", "force"),
+    *("cls", "self", "_fields_set", "__dict__", "model_config", "limit", "chat_plan"),
 }
 # Upstream reads these from any request that has them.
 OTHER_ROUTES_FIELDS = {
@@ -94,7 +94,7 @@ def test_a_client_cannot_choose_a_grammars_back_end():
 
 
 def test_chat_keeps_just_the_fields_that_a_replay_adds():
-    added = AuditedRequest.model_fields.keys() - ChatCompletionRequest.model_fields
+    added = PlannedRequest.model_fields.keys() - ChatCompletionRequest.model_fields
     assert added == set(REPLAY_FIELDS)
     request = ChatCompletionRequest(messages=[], other=1, **dict.fromkeys(added, 1))
     assert request.model_extra.keys() == added

@@ -20,6 +20,7 @@ from vllm.poc.service.manager import Challenge
 from vllm.sampling_params import SamplingParams, SamplingType
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
+from vllm.v1.replay import ChatPlan, ReplayPlan
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 
@@ -171,11 +172,10 @@ def test_minus_one_is_otherwise_unseeded(processor):
 def test_a_trace_is_never_refused_for_a_field_that_it_overrides(
     strict, fields, is_replay
 ):
-    params = SamplingParams(
-        trace_decode_token_ids=[9] * 61, _is_replay=is_replay, **fields
-    )
+    params = SamplingParams(trace_decode_token_ids=[9] * 61, **fields)
     before = copy.deepcopy(params)
-    request = admit(strict, params)
+    plan = ChatPlan(replay=ReplayPlan() if is_replay else None)
+    request = admit(strict, params, plan.on(tokens_input([5, 6, 7])))
     assert request.params.trace_decode_token_ids == [9] * 61
     assert not list(limits.violations(request.params, strict.vllm_config))
     assert params == before

@@ -12,8 +12,9 @@ class ReplayMemory:
         def measured(*given):
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
-            score(*given)
+            results = score(*given)
             self._peak = max(self._peak, torch.cuda.max_memory_allocated() - before)
+            return results
 
         worker.score = measured
 

@@ -5,6 +5,7 @@ import pytest
 
 from tests.replay.network import (
     CHAT,
+    DIGITS,
     EOS,
     MODES,
     STEPWISE,
@@ -17,6 +18,7 @@ from tests.replay.network import (
 from tests.replay.oracle import scores
 
 TRACE = [200, 31, 7, 90, 64]
+LOOPS = {"max_pattern_size": 2, "min_count": 3}
 
 
 @pytest.mark.parametrize("temperature", [0, 0.7])
@@ -66,6 +68,54 @@ def test_a_token_just_outside_the_cut_is_a_narrow_miss(served, logits_of, cut):
 def test_a_forbidden_token_has_an_endless_gap(served):
     found = audit(served, chat(served, min_tokens=3), [EOS])
     assert (found["gaps"], found["passed"]) == ([9999], False)
+
+
+def test_the_end_is_judged_as_a_token(served, logits_of):
+    body = chat(served, "question 1", max_tokens=40, seed=1)
+    whole = answer(served, body)["token_ids"]
+    assert (len(whole), whole[-1]) == (37, EOS)
+    for honest in whole, whole[:-1]:
+        found = audit(served, body, honest)
+        assert (found["passed"], found["end_gap"]) == (True, 0)
+
+    noised = scores(logits_of(body, whole).numpy(), 1)
+    for length in 0, 4, 35:
+        gap = noised[length].max() - noised[length, EOS]
+        for cut in whole[:length], [*whole[:length], EOS]:
+            found = audit(served, body, cut)
+            assert found["end_gap"] == pytest.approx(gap, abs=1e-3)
+            assert not found["passed"]
+    found = audit(served, body, whole[:4], max_tokens=4)
+    assert (found["passed"], found["end_gap"]) == (True, None)
+
+
+@pytest.mark.parametrize("fields", [{"min_tokens": 3}, {"ignore_eos": True}, DIGITS])
+def test_an_end_where_none_is_allowed_has_an_endless_gap(served, fields):
+    body = chat(served) | fields
+    for cut in [], answer(served, body)["token_ids"][:2]:
+        found = audit(served, body, cut)
+        assert (found["n_misses"], found["end_gap"]) == (0, 9999)
+        assert not found["passed"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "reason"),
+    [
+        ("Hi", {"logit_bias": {"9": 4}, "stop_token_ids": [9]}, "stop"),
+        ("Hi", {"logit_bias": {"64": 3}, "stop": ["a"]}, "stop"),
+        ("Hi", DIGITS, "stop"),
+        ("Hi", {"logit_bias": {"9": 9}, "repetition_detection": LOOPS}, "repetition"),
+        ("Hi", {"echo": True, "max_tokens": 4}, "length"),
+        ("a" * 1021, {}, "length"),
+    ],
+    ids=["stop-id", "stop-string", "grammar", "repetition", "echo", "context"],
+)
+def test_each_honest_way_to_end_passes(served, prompt, fields, reason):
+    body = chat(served, prompt, max_tokens=None) | fields
+    executed = answer(served, body)
+    assert executed["finish_reason"] == reason
+    found = audit(served, body, executed["token_ids"])
+    assert (found["passed"], found["text"]) == (True, executed["message"]["content"])
 
 
 def test_tokens_past_a_stop_fail_the_audit(served, ids):

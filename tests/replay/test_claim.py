@@ -1,6 +1,7 @@
 import asyncio
 import json
 from contextlib import suppress
+from unittest.mock import patch
 
 import msgspec
 import pytest
@@ -27,7 +28,7 @@ def with_top(top_tokens):
 def read(value):
     mode = asyncio.run(claim.guess_mode(value))
     try:
-        return mode, asyncio.run(claim.token_ids(value))
+        return mode, asyncio.run(claim.token_ids(value)).tolist()
     except claim.BadClaim as error:
         return mode, f"{error.blames}: {error.message}"
 
@@ -45,11 +46,29 @@ def test_any_json_gives_ids_or_a_bad_claim_whether_parsed_or_not(value):
     assert all(token_id >= 0 for token_id in ids)
 
 
+_ENTRIES = st.fixed_dictionaries(
+    {"token": st.sampled_from(["7", "0012", 5, "9" * 18, "x", "1 2", -1])},
+    optional={
+        "top_tokens": st.sampled_from([["1"], ['},{"token":"3"},{'], [{}, {}]]),
+        "tokens": st.just([{"token": "1"}, {"token": "2"}]),
+    },
+)
+
+
+@given(st.lists(_ENTRIES, max_size=8), st.integers(0, 60), st.sampled_from([None, 1]))
+def test_a_claim_reads_the_same_wherever_its_text_is_cut(entries, size, indent):
+    value = {"tokens": [{"token": "1"}] * 3 + entries, "more": [{}, {}]}
+    with patch.object(claim, "_BLOCK_BYTES", size):
+        text = json.dumps(value, indent=indent).encode()
+        assert read(msgspec.Raw(text)) == read(value)
+
+
 @pytest.mark.parametrize("token", ["", " 1", "1\n", "1_0", "٣", "9" * 5000, True, 1.0])
 def test_a_token_is_a_plain_decimal(token):
-    value = {"tokens": [{"token": "1"}] * 300 + [{"token": token}]}
+    value = {"tokens": [{"token": "1"}] * 3000 + [{"token": token}]}
+    value["tokens"] *= 2
     for form in value, msgspec.Raw(json.dumps(value).encode()):
-        with pytest.raises(claim.BadClaim, match=r"tokens\[300\].token"):
+        with pytest.raises(claim.BadClaim, match=r"tokens\[3000\].token"):
             asyncio.run(claim.token_ids(form))
 
 

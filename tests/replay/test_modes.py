@@ -17,6 +17,11 @@ _REQUEST = st.tuples(
 )
 
 
+def new_request(mode, wants_logprobs):
+    params = SamplingParams(logprobs=0 if wants_logprobs else None)
+    return SimpleNamespace(sampling_params=params, logprobs_mode=mode)
+
+
 @given(
     st.lists(_REQUEST, min_size=1, max_size=4),
     st.permutations(range(4)),
@@ -30,9 +35,8 @@ def test_each_row_gets_its_requests_logits(requests, slots, default, keeps_proce
     modes = LogprobsModes(config, 4)
     rows = []
     for slot, (mode, wanted, num_rows) in zip(slots, requests, strict=False):
-        modes.add_request(slot, SamplingParams(logprobs=1, _logprobs_mode=PROCESSED))
-        params = SamplingParams(logprobs=0 if wanted else None, _logprobs_mode=mode)
-        modes.add_request(slot, params)
+        modes.add_request(slot, new_request(PROCESSED, True))
+        modes.add_request(slot, new_request(mode, wanted))
         rows += [(slot, wanted and (mode or default))] * num_rows
 
     raw = torch.zeros(len(rows), 3, dtype=torch.bfloat16)

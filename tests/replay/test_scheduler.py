@@ -16,8 +16,10 @@ from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
-from vllm.v1.outputs import LogprobsTensors, ModelRunnerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.replay import ChatPlan, ReplayPlan
 from vllm.v1.request import Request
+from vllm.v1.results import ReplayScores, StepResults
 from vllm.v1.structured_output import StructuredOutputManager
 
 BLOCK_SIZE, NUM_BLOCKS, MAX_MASKS = 16, 20, 24
@@ -56,9 +58,11 @@ def add_replay(scheduler, name, prompt_len, trace):
     params = SamplingParams(max_tokens=len(trace), structured_outputs=grammar)
     params.update_from_generation_config({}, EOS)
     params.trace_decode_token_ids = trace
-    params._is_replay = params._in_one_pass = True
+    plan = ChatPlan(replay=ReplayPlan(in_one_pass=True))
     hasher = get_request_block_hasher(BLOCK_SIZE, sha256, 0)
-    request = Request(name, [9] * prompt_len, params, None, block_hasher=hasher)
+    request = Request(
+        name, [9] * prompt_len, params, None, block_hasher=hasher, chat_plan=plan
+    )
     scheduler.structured_output_manager.grammar_init(request)
     while request.structured_output_request.grammar is None:
         pass
@@ -72,15 +76,16 @@ def run(scheduler, step, traces, allowed):
     for name in sizes:
         is_last = not scheduler.requests[name].is_prefill_chunk
         output.sampled_token_ids.append(traces[name][-1:] if is_last else [])
+    output.results = StepResults(replays={})
     grammars = scheduler.get_grammar_bitmask(step)
     replays = grammars.replays if grammars else {}
     assert sum(len(rows.token_ids) for rows in replays.values()) <= MAX_MASKS
     for name, rows in replays.items():
         start = scheduler.requests[name].num_computed_tokens - sizes[name]
-        offsets = torch.arange(len(rows.token_ids)) + rows.offset
+        offsets = np.arange(len(rows.token_ids)) + rows.offset
         assert 0 <= offsets[0] <= offsets[-1] < sizes[name]
-        output.prompt_logprobs_dict[name] = LogprobsTensors(
-            torch.tensor(rows.token_ids)[:, None], (start + offsets)[:, None], offsets
+        output.results.replays[name] = ReplayScores(
+            np.array(rows.token_ids)[:, None], (start + offsets)[:, None], offsets, None
         )
         for mask in rows.masks.distinct[rows.masks.index_of_row]:
             bits = np.unpackbits(mask, bitorder="little")

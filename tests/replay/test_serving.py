@@ -4,27 +4,43 @@ import asyncio
 import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tokenizers
 import transformers
 
+from vllm.config.features import Features
 from vllm.entrypoints.generate.base.protocol import DeltaMessage, FunctionCall
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
-from vllm.replay.service.request import AuditedRequest
+from vllm.replay.service import planning
 from vllm.replay.service.serving import (
-    AuditedChat,
+    PlannedRequest,
+    ReplayChat,
     _ForgivingParser,
     with_lowest_masked_ids,
 )
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
 
 
-def replay_request(**fields):
+def planned(claimed, **fields):
+    """On a server that caps its answers at 3 tokens."""
     messages = [{"role": "user", "content": "Hi"}]
-    chat = ChatCompletionRequest(messages=messages, enforced_str="x", **fields)
-    return AuditedRequest.from_chat(chat)
+    chat = ChatCompletionRequest(messages=messages, replay_mode="stepwise", **fields)
+    request = PlannedRequest.of(chat, None, max_logprobs=20)
+    setting = planning.Setting(
+        config=SimpleNamespace(
+            model_config=SimpleNamespace(max_model_len=100), features=Features()
+        ),
+        default_params={"max_tokens": 3},
+        eos_token_id=2,
+        num_prompt_tokens=5,
+        max_tokens=3,
+        num_perturbations=0,
+    )
+    request._replay = asyncio.run(planning.plan(request, np.array(claimed), setting))
+    return request
 
 
 def test_masked_entries_take_the_lowest_free_ids():
@@ -41,10 +57,7 @@ def test_masked_entries_take_the_lowest_free_ids():
 
 
 def test_the_servers_cap_on_answers_does_not_cut_a_replay():
-    request = replay_request(seed=-5)
-    request.force([9] * 10, eos_token_id=2, max_model_len=100)
-    request.fit(num_prompt_tokens=5, max_model_len=100)
-    params = request.to_sampling_params(3, {"max_tokens": 3})
+    params = planned([9] * 10, seed=-5).to_sampling_params(3, {"max_tokens": 3})
     assert params.trace_decode_token_ids == [9] * 10 + [2]
     assert (params.max_tokens, params.seed) == (11, None)
 
@@ -54,9 +67,8 @@ def test_the_servers_cap_on_answers_does_not_cut_a_replay():
 )
 def test_only_the_profile_guesses_the_mode(monkeypatch, profile, mode):
     monkeypatch.setenv("VLLM_POC_PROFILE", profile)
-    request = replay_request(enforced_tokens={"tokens": [{"top_tokens": ["9"] * 10}]})
-    asyncio.run(request.guess_mode())
-    assert request.mode == mode
+    request = planned([9], enforced_tokens={"tokens": [{"top_tokens": ["9"] * 10}]})
+    assert request._replay.plan.logprobs_mode == mode
 
 
 def test_an_id_that_a_sentencepiece_tokenizer_lacks_has_no_text():
@@ -79,9 +91,8 @@ def _calls(arguments):
     ("parse", "content"), [(_calls("{}"), ""), (_raises, "x"), (_calls("\ud83d"), "x")]
 )
 def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
-    handler = AuditedChat.__new__(AuditedChat)
+    handler = ReplayChat.__new__(ReplayChat)
     vars(handler).update(
-        engine_client=SimpleNamespace(),
         response_role="assistant",
         return_tokens_as_token_ids=False,
         parser_cls=None,
@@ -96,9 +107,7 @@ def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
         parse=parse, set_prompt_token_ids=len, count_reasoning_tokens=len
     )
     tools = [{"type": "function", "function": {"name": "f"}}]
-    request = replay_request(
-        logprobs=True, tools=tools, tool_choice="required", include_reasoning=False
-    )
+    request = planned([9], tools=tools, tool_choice="required", include_reasoning=False)
 
     async def results():
         output = CompletionOutput(0, "x", [9], -1.0, [{9: Logprob(-1.0)}])

@@ -13,12 +13,9 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 from vllm.exceptions import GracefulHTTPError
-from vllm.fork import aborts
-from vllm.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from vllm.outputs import RequestOutput
-    from vllm.pooling_params import PoolingParams
+    from vllm.v1.engine import EngineCoreRequest
 
 ROUND_ACTIVE = "poc_generation_active"
 
@@ -46,9 +43,8 @@ class Use(Enum):
     SWITCH = auto()
 
     @staticmethod
-    def of(params: "SamplingParams | PoolingParams") -> "Use":
-        is_replay = isinstance(params, SamplingParams) and params._is_replay
-        return Use.REPLAY if is_replay else Use.INFERENCE
+    def of(request: "EngineCoreRequest") -> "Use":
+        return Use.REPLAY if request.chat_plan.replay else Use.INFERENCE
 
 
 WAIT = None
@@ -149,10 +145,3 @@ class Access:
         finally:
             _in_group.reset(token)
             self.num_groups -= 1
-
-    def check_output(self, output: "RequestOutput", params: SamplingParams) -> None:
-        """Raise rather than let `output` pass for what it is not."""
-        # A replay that a pause kept in the queue may have had a switch go past it.
-        if State.PERTURBED in self.states and Use.of(params) is Use.REPLAY:
-            raise self._refusal(State.PERTURBED, _LATER)
-        aborts.check(output)

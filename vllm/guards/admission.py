@@ -94,7 +94,7 @@ def settle(request: EngineCoreRequest, config: VllmConfig) -> None:
     """Raise a `Refusal` unless the workers can run `request`."""
     if (params := request.sampling_params) is None:
         return
-    if request.lora_request and config.has_members and params._is_replay:
+    if request.lora_request and config.has_members and request.chat_plan.replay:
         raise Refusal.of("model", "names a member, and a replay needs the base")
     # Upstream does this at construction, but the field may be set later.
     if params.temperature < _SAMPLING_EPS:

@@ -1,20 +1,21 @@
 """In the engine core: one replay's answer, from its arrival to its result."""
 
 import numpy as np
-import torch
 
 from vllm.replay.engine.rows import Masks, Rows
 from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine import EngineCoreOutput
-from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.outputs import LogprobsLists
 from vllm.v1.request import Request
+from vllm.v1.results import ReplayResult, ReplayScores
 from vllm.v1.structured_output import StructuredOutputManager
 
 
 def _stand_in(request: Request) -> Request:
     """A copy that upstream's checks can be shown one token at a time."""
     prompt = list(request.all_token_ids)
-    return Request(request.request_id, prompt, request.sampling_params, None)
+    params, plan = request.sampling_params, request.chat_plan
+    return Request(request.request_id, prompt, params, None, chat_plan=plan)
 
 
 class Answer:
@@ -22,11 +23,10 @@ class Answer:
 
     def __init__(self, request: Request, max_model_len: int) -> None:
         assert request.sampling_params is not None
-        self._params = request.sampling_params
+        self._params, self._plan = request.sampling_params, request.chat_plan
         self._first_position = request.num_prompt_tokens - 1
         self._num_taken = 0
-        self._logprobs: list[LogprobsTensors] = []
-        self._gaps: list[torch.Tensor] = []
+        self.scores: list[ReplayScores[np.ndarray]] = []
 
         stepped = _stand_in(request)
         for token_id in self._params.trace_decode_token_ids or ():
@@ -67,9 +67,9 @@ class Answer:
             first_position=self.next_position,
             offset=self.next_position - chunk.start,
             masks=self._walk(token_ids, grammars) if self.needs_masks else None,
-            is_processed=self._params._logprobs_mode == "processed_logprobs",
+            is_processed=self._plan.logprobs_mode == "processed_logprobs",
             num_logprobs=self._params.logprobs or 0,
-            audit_seed=self._params._audit_seed,
+            audit_seed=self._plan.replay.audit_seed,
         )
         self._num_taken += num_rows
         return rows
@@ -96,16 +96,11 @@ class Answer:
         distinct = np.stack([np.frombuffer(each, np.uint8) for each in index_of_mask])
         return Masks(distinct, np.array(indices))
 
-    def add_scores(self, logprobs: LogprobsTensors, gaps: torch.Tensor | None) -> None:
-        self._logprobs.append(logprobs)
-        if gaps is not None:
-            self._gaps.append(gaps)
-
     def fill(self, output: EngineCoreOutput) -> None:
         """Turn the output of the last token into that of the whole answer."""
         output.new_token_ids = self.token_ids
         output.finish_reason, output.stop_reason = self._ending
-        output.new_logprobs = LogprobsTensors.cat(self._logprobs).tolists()
-        if self._gaps:
-            # Upstream carries this tensor to the API server as it is.
-            output.prompt_token_id_logprobs = torch.cat(self._gaps)
+        *logprobs, gaps = zip(*self.scores, strict=True)
+        output.new_logprobs = LogprobsLists(*map(np.concatenate, logprobs))
+        if gaps[0] is not None:
+            output.result = ReplayResult(np.concatenate(gaps))

@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from vllm.config import ModelConfig
-from vllm.sampling_params import SamplingParams
 from vllm.utils.torch_utils import async_tensor_h2d
+from vllm.v1.core.sched.output import NewRequestData
 
 
 class LogprobsModes:
@@ -17,9 +17,10 @@ class LogprobsModes:
         self._raw = np.zeros(max_num_reqs, dtype=bool)
         self._processed = np.zeros(max_num_reqs, dtype=bool)
 
-    def add_request(self, req_idx: int, params: SamplingParams) -> None:
-        mode = params._logprobs_mode or self._default
-        wanted = params.num_logprobs is not None
+    def add_request(self, req_idx: int, request: NewRequestData) -> None:
+        assert request.sampling_params is not None
+        mode = request.logprobs_mode or self._default
+        wanted = request.sampling_params.num_logprobs is not None
         self._raw[req_idx] = wanted and mode == "raw_logprobs"
         self._processed[req_idx] = wanted and mode == "processed_logprobs"
 

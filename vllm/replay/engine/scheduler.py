@@ -37,7 +37,7 @@ class OnePass(Scheduler):
         self._max_step_masks = max(_MASKS_PER_STEP, self.cache_config.block_size)
 
     def add_request(self, request: Request) -> None:
-        if request.sampling_params and request.sampling_params._in_one_pass:
+        if (replay := request.chat_plan.replay) and replay.in_one_pass:
             answer = Answer(request, self.max_model_len)
             self._answers[request.request_id] = answer
             request.append_output_token_ids(answer.token_ids[:-1])
@@ -121,10 +121,10 @@ class OnePass(Scheduler):
     ) -> dict[int, EngineCoreOutputs]:
         names = self._answers.keys() & scheduler_output.num_scheduled_tokens.keys()
         answers = {name: self._answers[name] for name in names}
-        for name, answer in answers.items():
-            if logprobs := model_runner_output.prompt_logprobs_dict.pop(name, None):
-                gaps = model_runner_output.prompt_token_id_logprobs_dict.pop(name, None)
-                answer.add_scores(logprobs, gaps)
+        results = model_runner_output.results
+        scored = results.replays if results and results.replays else {}
+        for name in names & scored.keys():
+            answers[name].scores.append(scored[name])
         replies = super().update_from_output(scheduler_output, model_runner_output)
         for reply in replies.values() if answers else ():
             for output in reply.outputs:

@@ -15,6 +15,7 @@ from vllm.replay.engine.rows import Masks, Rows
 from vllm.replay.engine.sampling import RowSampler
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
+from vllm.v1.results import ReplayScores, StepResults
 
 # 128 MiB in float32.
 _LOGITS_PER_TILE = 1 << 25
@@ -97,14 +98,8 @@ def _score(
 
 
 def score(
-    runner: Any,
-    hidden_states: torch.Tensor,
-    batch: Any,
-    replays: dict[str, Rows],
-    logprobs_out: dict[str, Any],
-    gaps_out: dict[str, torch.Tensor],
-) -> None:
-    """Add each replay's scores to the outputs that upstream has for prompt logprobs."""
+    runner: Any, hidden_states: torch.Tensor, batch: Any, replays: dict[str, Rows]
+) -> StepResults[torch.Tensor]:
     numbers = {name: number for number, name in enumerate(batch.req_ids)}
 
     def inputs_of(piece: _Piece) -> torch.Tensor:
@@ -122,8 +117,11 @@ def score(
             parts[piece.name].append(_score(runner, piece, own))
         del logits, own
 
+    scored = {}
     for name, scores in parts.items():
         logprobs, found = zip(*scores, strict=True)
-        logprobs_out[name] = LogprobsTensors.cat(logprobs)
-        if replays[name].audit_seed is not None:
-            gaps_out[name] = torch.cat(found)
+        token_ids, values, ranks = LogprobsTensors.cat(logprobs)[:3]
+        is_audited = replays[name].audit_seed is not None
+        all_gaps = torch.cat(found) if is_audited else None
+        scored[name] = ReplayScores(token_ids, values, ranks, all_gaps)
+    return StepResults(replays=scored)

@@ -12,18 +12,19 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from http import HTTPStatus
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 import msgspec
+import numpy as np
 
 from vllm.exceptions import VLLMValidationError
 from vllm.fork import pace
-
-Mode = Literal["raw_logprobs", "processed_logprobs"]
+from vllm.v1.replay import Mode
 
 UNREAD = "replay.enforced_tokens"
 """The key of the ASGI scope under which a claim's JSON text goes to the handler."""
 _BLOCK = 256
+_BLOCK_BYTES = 1 << 15
 _MAX_DIGITS = 18
 _DECIMAL = re.compile(rf"[0-9]{{1,{_MAX_DIGITS}}}")
 # Masked entries carry the lowest ids, which a model seldom ranks highly otherwise.
@@ -58,11 +59,18 @@ class _Outline(msgspec.Struct):
     tokens: list[msgspec.Raw]
 
 
-class _UsualEntry(msgspec.Struct, gc=False):
+class _TextEntry(msgspec.Struct, gc=False):
     token: Annotated[str, msgspec.Meta(min_length=1, max_length=_MAX_DIGITS)]
 
 
-_USUAL_ENTRIES = msgspec.json.Decoder(list[_UsualEntry])
+class _NumberEntry(msgspec.Struct, gc=False):
+    token: Annotated[int, msgspec.Meta(ge=0, lt=10**_MAX_DIGITS)]
+
+
+_TEXT_ENTRIES = msgspec.json.Decoder(list[_TextEntry])
+_NUMBER_ENTRIES = msgspec.json.Decoder(list[_NumberEntry])
+_OPENING = re.compile(rb'\{\s*"tokens"\s*:\s*\[')
+_BETWEEN_ENTRIES = re.compile(rb"\}\s*(,)\s*\{")
 
 
 def _entries(enforced_tokens: Any) -> Any:
@@ -72,56 +80,80 @@ def _entries(enforced_tokens: Any) -> Any:
     return enforced_tokens.get("tokens") if isinstance(enforced_tokens, dict) else None
 
 
-async def _blocks(enforced_tokens: Any) -> AsyncIterator[list[Any] | bytes]:
-    """The entries, a list at a time. It is JSON text if the claim is."""
+async def _blocks(enforced_tokens: Any) -> AsyncIterator[list[Any]]:
+    """The entries, parsed a list at a time."""
     await pace.turn()
     entries = _entries(enforced_tokens)
     if not isinstance(entries, list):
         raise BadClaim('enforced_tokens must be {"tokens": [{"token": "id"}, ...]}')
     is_text = isinstance(enforced_tokens, msgspec.Raw)
     async for block in pace.blocks(len(entries), _BLOCK):
-        yield b"[%s]" % b",".join(entries[block]) if is_text else entries[block]
+        yield _parsed(b",".join(entries[block])) if is_text else entries[block]
 
 
-def _parsed(block: list[Any] | bytes) -> list[Any]:
+def _parsed(entries: bytes) -> list[Any]:
     try:
-        return json.loads(block) if isinstance(block, bytes) else block
+        return json.loads(b"[%s]" % entries)
     except (ValueError, RecursionError) as error:
         raise CannotRunHere(f"enforced_tokens is not JSON: {error}") from None
 
 
-def _usual_ids(block: bytes) -> list[int] | None:
-    """Several times quicker than `_token_id`, if every token is a decimal string."""
-    try:
-        tokens = [entry.token for entry in _USUAL_ENTRIES.decode(block)]
-    except (ValueError, RecursionError):
-        return None
-    digits = "".join(tokens)
-    return list(map(int, tokens)) if digits.isascii() and digits.isdigit() else None
+def _usual_ids(entries: memoryview) -> np.ndarray | None:
+    """Ten times quicker than `_token_id`, if all tokens are decimals, or numbers."""
+    block = b"[%s]" % entries
+    with suppress(ValueError, RecursionError):
+        tokens = [entry.token for entry in _TEXT_ENTRIES.decode(block)]
+        if not "".join(tokens).encode().isdigit():
+            return None
+        return np.fromstring(" ".join(tokens), np.int64, sep=" ")
+    with suppress(ValueError, RecursionError):
+        return np.array([entry.token for entry in _NUMBER_ENTRIES.decode(block)])
+    return None
 
 
-async def token_ids(enforced_tokens: Any) -> list[int]:
+async def _usual_start(claim: msgspec.Raw) -> tuple[list[np.ndarray], msgspec.Raw]:
+    """The ids of a long claim's first entries, and the claim without those.
+
+    The text is cut where an entry seems to end. A block that parses proves it right.
+    """
+    text, found = memoryview(claim), []
+    if not (opening := _OPENING.match(text)):
+        return [], claim
+    start = opening.end()
+    while comma := _BETWEEN_ENTRIES.search(text, start + _BLOCK_BYTES):
+        await pace.turn()
+        if (ids := _usual_ids(text[start : comma.start(1)])) is None:
+            break
+        found.append(ids)
+        start = comma.end(1)
+    rest = bytes(text[start:])
+    if b'"tokens"' in rest:  # Of two equal keys, the last counts.
+        return [], claim
+    return found, msgspec.Raw(opening[0] + rest)
+
+
+async def token_ids(enforced_tokens: Any) -> np.ndarray:
+    first: list[np.ndarray] = []
+    if isinstance(enforced_tokens, msgspec.Raw):
+        first, enforced_tokens = await _usual_start(enforced_tokens)
     ids: list[int] = []
     async for block in _blocks(enforced_tokens):
-        if isinstance(block, bytes) and (usual := _usual_ids(block)):
-            ids += usual
-            continue
-        for entry in _parsed(block):
+        for entry in block:
             token = _token_id(entry.get("token")) if isinstance(entry, dict) else None
             if token is None:
-                field = f"enforced_tokens.tokens[{len(ids)}].token"
+                index = sum(map(len, first)) + len(ids)
+                field = f"enforced_tokens.tokens[{index}].token"
                 raise BadClaim(f"{field} must be a decimal token id")
             ids.append(token)
-    return ids
+    return np.concatenate([*first, np.array(ids, np.int64)])
 
 
-def check_vocabulary(ids: list[int], vocab_size: int) -> None:
-    for index, token_id in enumerate(ids):
-        if token_id >= vocab_size:
-            raise BadClaim(
-                f"Enforced token {index} has the id {token_id}, "
-                f"outside the vocabulary of {vocab_size}"
-            )
+def check_vocabulary(ids: np.ndarray, vocab_size: int) -> None:
+    if len(outside := np.flatnonzero(ids >= vocab_size)):
+        raise BadClaim(
+            f"Enforced token {outside[0]} has the id {ids[outside[0]]}, "
+            f"outside the vocabulary of {vocab_size}"
+        )
 
 
 async def guess_mode(enforced_tokens: Any) -> Mode:
@@ -131,7 +163,7 @@ async def guess_mode(enforced_tokens: Any) -> Mode:
         async for block in _blocks(enforced_tokens):
             ids = [
                 token_id
-                for entry in _parsed(block)
+                for entry in block
                 if isinstance(entry, dict) and isinstance(entry.get("top_tokens"), list)
                 for token_id in map(_token_id, entry["top_tokens"])
                 if token_id is not None

@@ -19,7 +19,7 @@ _BLOCK = 128
 
 
 def without_text(params: SamplingParams) -> SamplingParams:
-    """What the engine is asked, if `with_text` is to finish its answer."""
+    """What the engine is asked, if `add_text` is to finish its answer."""
     bare = copy(params)
     bare.detokenize, bare.stop, bare.flat_logprobs = False, [], True
     return bare
@@ -49,17 +49,12 @@ async def _detokenized(
     return whole
 
 
-async def with_text(
-    results: AsyncIterator[RequestOutput],
-    params: SamplingParams,
-    tokenizer: TokenizerLike | None,
-) -> AsyncGenerator[RequestOutput, None]:
-    async for result in results:
-        for index, bare in enumerate(result.outputs):
-            prompt_ids = result.prompt_token_ids
-            detokenizer = detokenizers.following(prompt_ids, params, tokenizer)
-            result.outputs[index] = await _detokenized(bare, detokenizer, tokenizer)
-        yield result
+async def add_text(
+    result: RequestOutput, params: SamplingParams, tokenizer: TokenizerLike | None
+) -> None:
+    for index, bare in enumerate(result.outputs):
+        detokenizer = detokenizers.following(result.prompt_token_ids, params, tokenizer)
+        result.outputs[index] = await _detokenized(bare, detokenizer, tokenizer)
 
 
 def _split(whole: CompletionOutput, detokenizer: Any) -> Iterator[CompletionOutput]:

@@ -22,10 +22,11 @@ from vllm.inputs import tokens_input
 from vllm.logger import init_logger
 from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
-from vllm.replay.service import claim, stepping
+from vllm.replay.service import stepping
 from vllm.replay.service.serving import with_lowest_masked_ids
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.utils import random_uuid
+from vllm.v1.replay import ChatPlan, Mode, ReplayPlan
 
 logger = init_logger(__name__)
 
@@ -84,7 +85,7 @@ def _out_of_the_metrics(engine: Any) -> Iterator[None]:
         engine._logger_ref[0] = loggers
 
 
-async def _pair(engine: Any, mode: str, seed: int, length: int) -> Pair:
+async def _pair(engine: Any, mode: Mode, seed: int, length: int) -> Pair:
     context = engine.model_config.max_model_len
     prompt = engine.renderer.tokenizer.encode(_PROMPTS[seed % len(_PROMPTS)])
     prompt = prompt[: context // 2]
@@ -100,18 +101,16 @@ async def _pair(engine: Any, mode: str, seed: int, length: int) -> Pair:
         detokenize=False,
         output_kind=RequestOutputKind.FINAL_ONLY,
     )
-    params._logprobs_mode = mode
 
-    async def run(params: SamplingParams) -> CompletionOutput:
+    async def run(params: SamplingParams, plan: ChatPlan) -> CompletionOutput:
         # With the salt, no request finds these blocks in the prefix cache.
-        salted = tokens_input(prompt, cache_salt="self-check")
+        salted = plan.on(tokens_input(prompt, cache_salt="self-check"))
         [result] = [r async for r in engine.generate(salted, params, random_uuid())]
         return result.outputs[0]
 
-    answer, forced = await run(params), params.clone()
+    answer, forced = await run(params, ChatPlan(mode)), params.clone()
     forced.trace_decode_token_ids = list(answer.token_ids)
-    forced._is_replay = forced._in_one_pass = True
-    return answer, await run(forced)
+    return answer, await run(forced, ChatPlan(mode, ReplayPlan(in_one_pass=True)))
 
 
 async def _measure(engine: Any) -> float:
@@ -119,13 +118,13 @@ async def _measure(engine: Any) -> float:
     is_cpu = config.device_config.device_type == "cpu"
     count, length = _CPU_SIZES if is_cpu else SIZES
 
-    async def in_mode(mode: str) -> float:
+    async def in_mode(mode: Mode) -> float:
         pairs = [_pair(engine, mode, seed, length) for seed in range(count)]
         rules = chat_rules(key_of(config.model_config.architecture))
         return room_taken(await asyncio.gather(*pairs), rules)
 
     with _out_of_the_metrics(engine):
-        taken = map(in_mode, get_args(claim.Mode))
+        taken = map(in_mode, get_args(Mode))
         return float(np.max(await asyncio.gather(*taken)))
 
 

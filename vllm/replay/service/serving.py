@@ -1,13 +1,13 @@
-"""/v1/chat/completions as the network audits it.
-
-A replay's 200 is a vote on the executor and its 400 a pass, so a fault of this node
-must be neither.
-"""
+"""/v1/chat/completions with replays, and with logprobs as the network reads them."""
 
 import math
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
 from itertools import count
 from typing import Any
+
+import numpy as np
+from pydantic import PrivateAttr
 
 from vllm.entrypoints.generate.base.protocol import DeltaMessage
 from vllm.entrypoints.openai.chat_completion.protocol import (
@@ -17,7 +17,8 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionStreamResponse,
 )
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
-from vllm.exceptions import RetryableRequestError, VLLMClientError
+from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
+from vllm.exceptions import VLLMClientError
 from vllm.fork.access import Access, Use
 from vllm.fork.logprobs.chat import Chat
 from vllm.inputs import TextPrompt
@@ -26,9 +27,18 @@ from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
-from vllm.replay.service import claim, deltas, support
-from vllm.replay.service.request import AuditedRequest
+from vllm.renderers.inputs.preprocess import extract_prompt_len
+from vllm.replay.service import claim, deltas, planning, running
+from vllm.replay.service.request import (
+    DEFAULT_MODE,
+    ReplayRequest,
+    check_ordinary,
+    is_replay,
+    named_mode,
+)
+from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import TokenizerLike
+from vllm.v1.replay import ChatPlan
 
 logger = init_logger(__name__)
 
@@ -51,15 +61,13 @@ def with_lowest_masked_ids(logprobs: dict[int, Logprob]) -> dict[int, Logprob]:
     return kept
 
 
-async def _checked(
-    results: AsyncIterator[RequestOutput],
-) -> AsyncGenerator[RequestOutput, None]:
-    async for result in results:
-        for output in result.outputs:
-            # Upstream would answer 200 with too few tokens.
-            if output.finish_reason == "abort":
-                raise RetryableRequestError("The replay was aborted before its end")
-        yield result
+class PlannedRequest(ReplayRequest):
+    """Upstream hands the request, and nothing else, from rendering to the reply."""
+
+    _replay: planning.Replay = PrivateAttr()
+
+    def to_sampling_params(self, *_: Any, **__: Any) -> SamplingParams:
+        return self._replay.params
 
 
 async def _again(results: list[RequestOutput]) -> AsyncGenerator[RequestOutput, None]:
@@ -67,24 +75,12 @@ async def _again(results: list[RequestOutput]) -> AsyncGenerator[RequestOutput, 
         yield result
 
 
-def _is_replay(request: ChatCompletionRequest) -> bool:
-    return isinstance(request, AuditedRequest) and request.is_replay
-
-
-def _wants_audit(request: ChatCompletionRequest) -> bool:
-    return isinstance(request, AuditedRequest) and request.wants_audit
-
-
-def _verdict(request: Any, result: RequestOutput) -> dict[str, Any]:
-    """Every choice has the same tokens, so one verdict serves them all."""
-    gaps = result.prompt_token_id_logprobs
-    assert gaps is not None
-    # A stop string may have ended the answer before its last row.
-    return request._audit.verdict(gaps[: len(result.outputs[0].token_ids)])
-
-
-def _naming_mode(request: Any) -> dict[str, Any]:
-    return {"logprobs_mode": request.mode}
+def _verdict(replay: planning.Replay, result: Any) -> dict[str, Any]:
+    """The reply's `audit`, if it has one. Every choice has the same tokens."""
+    # A result without gaps is an error, which upstream goes on to report.
+    if replay.audit is None or result.result is None:
+        return {}
+    return {"audit": replay.audit.verdict(result.result.gaps, result.outputs[0])}
 
 
 def _with_reasoning(request: ChatCompletionRequest) -> ChatCompletionRequest:
@@ -118,74 +114,75 @@ class _ForgivingParser:
         return DeltaMessage(content=delta_text)
 
 
-class AuditedChat(Chat):
+class ReplayChat(Chat):
     async def create_chat_completion(
         self, request: ChatCompletionRequest, raw_request: Any = None
     ) -> AsyncGenerator[str, None] | ChatCompletionResponse | ErrorResponse:
-        audited = AuditedRequest.from_chat(request)
-        if raw_request is not None:
-            audited.take_claim(raw_request.scope)
-        audited.refuse_unserved(self.model_config.logprobs_mode)
-        if audited.is_replay:
-            access = Access.of(self.engine_client)
-            access.check(Use.REPLAY)
-            audited._num_perturbations = access.num_perturbations
-        return await super().create_chat_completion(audited, raw_request)
-
-    async def _on_one_model(
-        self, request: Any, results: AsyncIterator[RequestOutput]
-    ) -> AsyncGenerator[RequestOutput, None]:
-        """A paused replay keeps the rows that it has scored, across switches too."""
-        access = Access.of(self.engine_client)
-        async for result in _checked(results):
-            if access.num_perturbations != request._num_perturbations:
-                raise RetryableRequestError("The weights changed during the replay")
-            yield result
-
-    def _replayed(
-        self, request: Any, results: AsyncIterator[RequestOutput]
-    ) -> AsyncGenerator[RequestOutput, None]:
-        checked = self._on_one_model(request, results)
-        if request._one_pass is None:
-            return checked
-        return deltas.with_text(checked, request._one_pass, self.renderer.tokenizer)
+        if is_replay(request):
+            unread = raw_request.scope.get(claim.UNREAD) if raw_request else None
+            request = PlannedRequest.of(request, unread, self.model_config.max_logprobs)
+        else:
+            check_ordinary(request, self.model_config.logprobs_mode)
+        return await super().create_chat_completion(request, raw_request)
 
     async def render_chat_request(
         self, request: ChatCompletionRequest, tok_params: TokenizeParams | None = None
     ) -> Any:
-        if not isinstance(request, AuditedRequest) or not request.is_replay:
+        if not isinstance(request, PlannedRequest):
             return await super().render_chat_request(request, tok_params)
-        max_model_len = self.model_config.max_model_len
+        access = Access.of(self.engine_client)
+        access.check(Use.REPLAY)
+        num_perturbations = access.num_perturbations
         try:
-            token_ids = await self._claimed_ids(request)
-            claim.check_vocabulary(token_ids, self.model_config.get_vocab_size())
+            claimed = await self._claimed_ids(request)
+            claim.check_vocabulary(claimed, self.model_config.get_vocab_size())
         except claim.BadClaim:
             # Another model's ids may well be outside this one's vocabulary.
             if wrong_model := await self._check_model(request):
                 return wrong_model
             raise
         tok_params = tok_params or request.tokenize_params(self.model_config)
-        request.reveal(self.model_config.max_logprobs)
-        request.run_on(self.engine_client.vllm_config, len(token_ids))
-        request.force(token_ids, self.renderer.get_eos_token_id(), max_model_len)
         rendered = await super().render_chat_request(request, tok_params)
         if not isinstance(rendered, ErrorResponse):
             _, (prompt,) = rendered
-            request.fit(self._extract_prompt_len(prompt), max_model_len)
-            await request.guess_mode()  # Last, as it reads all of the claim again.
+            setting = self._setting(request, prompt, num_perturbations)
+            request._replay = await planning.plan(request, claimed, setting)
         return rendered
 
-    def _generate_for(self, request: Any) -> support.Generate:
-        generate = self.engine_client.generate
-        # An audit needs one pass, and a request may ask for it by name.
-        if request._one_pass is None or request.wants_audit or request.replay_mode:
-            return generate
-        return support.stepping_where_needed(generate, request._num_claimed)
+    def _setting(
+        self, request: ReplayRequest, prompt: Any, num_perturbations: int
+    ) -> planning.Setting:
+        num_prompt_tokens = extract_prompt_len(self.model_config, prompt)
+        return planning.Setting(
+            config=self.engine_client.vllm_config,
+            default_params=self.default_sampling_params,
+            eos_token_id=self.renderer.get_eos_token_id(),
+            num_prompt_tokens=num_prompt_tokens,
+            max_tokens=get_max_tokens(
+                self.model_config.max_model_len,
+                request.limit,
+                num_prompt_tokens,
+                self.default_sampling_params,
+                self.override_max_tokens,
+            ),
+            num_perturbations=num_perturbations,
+        )
 
-    async def _claimed_ids(self, request: AuditedRequest) -> list[int]:
+    def _generate_for(self, request: ChatCompletionRequest) -> Callable[..., Any]:
+        engine = self.engine_client
+        if isinstance(request, PlannedRequest):
+            return partial(running.generate, engine, request._replay)
+        plan = ChatPlan(named_mode(request) or DEFAULT_MODE)
+
+        def generate(prompt: Any, *args: Any, **kwargs: Any) -> Any:
+            return engine.generate(plan.on(prompt), *args, **kwargs)
+
+        return generate
+
+    async def _claimed_ids(self, request: ReplayRequest) -> np.ndarray:
         text = request.enforced_str
         if text in (None, "") and request.enforced_tokens is not None:
-            return await claim.token_ids(request.claimed)
+            return await claim.token_ids(request.enforced_tokens)
         if not isinstance(text, str):
             raise claim.BadClaim("enforced_str must be a string")
         params = TokenizeParams(
@@ -202,21 +199,7 @@ class AuditedChat(Chat):
             raise claim.CannotRunHere(
                 f"enforced_str exceeds the context of {params.max_total_tokens} tokens"
             ) from None
-        return list(tokens["prompt_token_ids"])
-
-    def chat_completion_stream_generator(  # type: ignore[override]
-        self,
-        request: ChatCompletionRequest,
-        results: AsyncIterator[RequestOutput],
-        *args: Any,
-        **kwargs: Any,
-    ) -> AsyncGenerator[str, None]:
-        if _is_replay(request):
-            request = _with_reasoning(request)
-            results = self._replayed(request, results)
-        return super().chat_completion_stream_generator(
-            request, results, *args, **kwargs
-        )
+        return np.array(tokens["prompt_token_ids"], np.int64)
 
     async def chat_completion_stream_generator_raw(  # type: ignore[override]
         self,
@@ -225,35 +208,32 @@ class AuditedChat(Chat):
         *args: Any,
         **kwargs: Any,
     ) -> AsyncGenerator[ChatCompletionStreamResponse | ErrorResponse, None]:
+        stream = super().chat_completion_stream_generator_raw
+        if not isinstance(request, PlannedRequest):
+            async for chunk in stream(request, results, *args, **kwargs):
+                yield chunk
+            return
+        replay = request._replay
         verdict: dict[str, Any] = {}
 
-        async def judged(
-            results: AsyncIterator[RequestOutput],
-        ) -> AsyncGenerator[RequestOutput, None]:
+        async def judged(results: AsyncIterator[RequestOutput]) -> running.Results:
             async for result in results:
-                # A result without gaps is an error, which upstream goes on to report.
-                if result.prompt_token_id_logprobs is not None:
-                    verdict.update(_verdict(request, result))
+                verdict.update(_verdict(replay, result))
                 yield result
 
-        if isinstance(request, AuditedRequest) and request._one_pass is not None:
-            results = judged(results) if request.wants_audit else results
-            results = deltas.token_by_token(
-                results, request._one_pass, self.renderer.tokenizer
-            )
-        stream = super().chat_completion_stream_generator_raw
-        named = _naming_mode(request) if _is_replay(request) else None
-        async for chunk in stream(request, results, *args, **kwargs):
-            if named and isinstance(chunk, ChatCompletionStreamResponse):
-                chunk = chunk.model_copy(update=named)
-            choices = getattr(chunk, "choices", ()) if verdict else ()
-            if any(choice.finish_reason for choice in choices):
-                chunk = chunk.model_copy(update={"audit": verdict})
+        if replay.in_one_pass:
+            tokenizer = self.renderer.tokenizer
+            results = deltas.token_by_token(judged(results), replay.params, tokenizer)
+        async for chunk in stream(_with_reasoning(request), results, *args, **kwargs):
+            if isinstance(chunk, ChatCompletionStreamResponse):
+                is_last = any(choice.finish_reason for choice in chunk.choices)
+                added = {"logprobs_mode": replay.mode} | (verdict if is_last else {})
+                chunk = chunk.model_copy(update=added)
             yield chunk
 
     def _make_parser(self, request: ChatCompletionRequest, *args: Any) -> Any:
         parser = super()._make_parser(request, *args)
-        is_streamed_replay = request.stream and _is_replay(request)
+        is_streamed_replay = request.stream and isinstance(request, PlannedRequest)
         return _ForgivingParser(parser) if is_streamed_replay else parser
 
     async def chat_completion_full_generator(  # type: ignore[override]
@@ -264,11 +244,11 @@ class AuditedChat(Chat):
         **kwargs: Any,
     ) -> ErrorResponse | ChatCompletionResponse:
         respond = super().chat_completion_full_generator
-        if not _is_replay(request):
+        if not isinstance(request, PlannedRequest):
             return await respond(request, results, *args, **kwargs)
-        request = _with_reasoning(request)
+        replay, request = request._replay, _with_reasoning(request)
         # Awaited here, since upstream turns a cancellation, as at shutdown, into 400.
-        finished = [result async for result in self._replayed(request, results)]
+        finished = [result async for result in results]
         try:
             response = await respond(request, _again(finished), *args, **kwargs)
             if isinstance(response, ChatCompletionResponse):
@@ -281,9 +261,7 @@ class AuditedChat(Chat):
             response = await respond(request, _again(finished), *args, **kwargs)
         if not isinstance(response, ChatCompletionResponse):
             return response
-        added = _naming_mode(request)
-        if _wants_audit(request):
-            added["audit"] = _verdict(request, finished[-1])
+        added = {"logprobs_mode": replay.mode} | _verdict(replay, finished[-1])
         return response.model_copy(update=added)
 
     @staticmethod
