@@ -269,6 +269,10 @@ def _audit(parser: ArgumentParser) -> None:
     add("--gap-limit", type=values.distance, metavar="G", help=text)
     text = "the highest mean margin of an honest host's tokens; default: no limit"
     add("--margin-limit", type=values.distance, metavar="M", help=text)
+    text = "the share of answers that a verdict may leave out; default: %(default)s"
+    add("--max-skipped", type=values.probability, default=0.1, metavar="F", help=text)
+    text = "the executor's context, which explains an answer that ends there"
+    add("--max-model-len", type=values.count, metavar="N", help=text)
     add(
         "--concurrency",
         type=values.number(int, 1, 100, "a whole number from 1 to 100"),

@@ -1,0 +1,70 @@
+"""How the network's validators would vote on an answer that holds its logprobs."""
+
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Annotated
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from vllm.fork.commands.client import Client, Reply
+from vllm.gonka import scoring
+from vllm.gonka.models import chat_rules
+from vllm.poc.cli import networks
+from vllm.poc.cli.audit.chats import Answer, Unfit
+from vllm.poc.cli.audit.replays import Impossible, replay
+
+
+class _Entry(BaseModel):
+    token: Annotated[str, Field(pattern="^[0-9]+$")]
+    logprob: Annotated[float, Field(ge=-1e30, le=1e30)]
+
+
+class _Position(_Entry):
+    top_logprobs: Annotated[list[_Entry], Field(min_length=1)]
+
+    @property
+    def top(self) -> dict[str, float]:
+        return {entry.token: entry.logprob for entry in self.top_logprobs}
+
+
+class _Sampler(BaseModel):
+    temperature: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+
+
+_POSITIONS = TypeAdapter(list[_Position])
+
+
+def _is_narrow(answer: Answer) -> bool:
+    given = {key: value for key, value in answer.request.items() if value is not None}
+    return scoring.is_narrow(**dict(_Sampler.model_validate(given)))
+
+
+async def vote(client: Client, args: Namespace, answer: Answer) -> Reply:
+    """Raises `Unfit` if the network could not score the answer."""
+    try:
+        theirs = _POSITIONS.validate_python(answer.positions)
+    except ValidationError:
+        raise Unfit("its logprobs need top entries, and token ids as tokens") from None
+    key = args.network or networks.recognise(str(answer.request.get("model")))
+    tokens = [{"token": each.token, "top_tokens": list(each.top)} for each in theirs]
+    invalid = {"rules": key, "valid": False, "nearness": None}
+    try:
+        reply = await replay(client, args, answer, tokens, echo=False)
+    except Impossible as fault:
+        return invalid | {"fault": str(fault)}
+    found = reply["choices"][0]["logprobs"]["content"][: len(theirs)]
+    if len(found) < len(theirs):
+        return invalid | {"fault": "it goes on after it should have stopped"}
+    ours = _POSITIONS.validate_python(found)
+    result = scoring.vote(
+        chat_rules(key),
+        [scoring.distance(a.top, b.top) for a, b in zip(theirs, ours, strict=True)],
+        sum(each.logprob <= scoring.MASKED for each in ours),
+        is_processed=reply["logprobs_mode"] == "processed_logprobs",
+        narrow=_is_narrow(answer),
+    )
+    figures = asdict(result) | {"logprobs_mode": reply["logprobs_mode"]}
+    return invalid | {"valid": result.is_valid, "nearness": result.nearness} | figures
