@@ -8,8 +8,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from vllm.fork.commands.client import Client, Reply
 from vllm.gonka import scoring
-from vllm.gonka.models import chat_rules
-from vllm.poc.cli import networks
+from vllm.gonka.models import chat_rules, key_in
 from vllm.poc.cli.audit.chats import Answer, Unfit
 from vllm.poc.cli.audit.replays import Impossible, replay
 
@@ -48,7 +47,7 @@ async def vote(client: Client, args: Namespace, answer: Answer) -> Reply:
         theirs = _POSITIONS.validate_python(answer.positions)
     except ValidationError:
         raise Unfit("its logprobs need top entries, and token ids as tokens") from None
-    key = args.network or networks.recognise(str(answer.request.get("model")))
+    key = args.network or key_in(str(answer.request.get("model")))
     tokens = [{"token": each.token, "top_tokens": list(each.top)} for each in theirs]
     invalid = {"rules": key, "valid": False, "nearness": None}
     try:
