@@ -139,6 +139,10 @@ def test_sorted_keys_excuse_only_an_answer_that_keeps_its_schema(audit, logged):
     assert list(json.loads(choice(honest)["message"]["content"])) == ["b", "a"]
     assert audit(honest).code == 0
     audit(honest, sort_keys=True).assert_error("keys are sorted", "no answer")
+    scored = logged(**AS_JSON, logprobs=True, top_logprobs=5)
+    assert audit(scored, flags=["--network=glm"]).json["votes"][0]["valid"]
+    run = audit(scored, flags=["--network=glm"], sort_keys=True)
+    run.assert_error("no vote on record 1: the log's keys are sorted")
 
     texts = ['{"b": 1, "a": 7}', '{"b": 1}', "Hello"]
     cheats = [logged({"enforced_str": text}, **AS_JSON) for text in texts]

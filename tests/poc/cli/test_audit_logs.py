@@ -127,6 +127,8 @@ CALLED = message("Wait.", "", ("f", '{"n": 12}'))
         (message("Wait.", "", ("f", '{"n": -12}')), CALLED, CALL, False),
         (message("Wait.", "", ("g", '{"n": 12}')), CALLED, CALL, False),
         (message("Wait."), CALLED, CALL, False),
+        (message("", "", *CALLED.calls), CALLED, CALL, False),
+        (message("<think>Hm"), message("Hm"), "Hm", True),
         (message("Other.", "", *CALLED.calls), CALLED, CALL, False),
         (CALLED, message(CALL), CALL, True),
         (message("Wait.", "", ("f", '{"n": 13}')), message(CALL), CALL, False),
@@ -149,6 +151,7 @@ def test_the_text_must_be_that_of_the_ids(given, ours, text, is_same):
         ("", False, False),
         ('{"n": "four", "s', False, True),
         ("Sure, here", False, True),
+        ('"A title', False, True),
     ],
 )
 def test_only_what_every_grammar_forbids_is_a_breach(content, is_whole, breaks):

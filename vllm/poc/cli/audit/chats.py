@@ -97,6 +97,12 @@ class Answer:
     miscount: str | None
     """How `usage` contradicts the ids."""
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether the model ended it, and not a limit or a stop string."""
+        is_stopped = self.finish_reason in ("stop", "tool_calls")
+        return is_stopped and not self.request.get("stop")
+
 
 def nested(value: Any) -> Iterator[tuple[Any, int]]:
     """Every object and list in `value`, with its depth."""

@@ -94,9 +94,10 @@ def _is_enforced(error: Any, keywords: set[str]) -> bool:
 
 
 def _content_faults(schema: Any, content: str, is_whole: bool) -> Iterator[str]:
+    partial: Any = "off" if is_whole else "trailing-strings"
     try:
         # A grammar may let a control character into a string.
-        value = from_json(_CONTROL.sub(" ", content), allow_partial=not is_whole)
+        value = from_json(_CONTROL.sub(" ", content), allow_partial=partial)
     except ValueError as error:
         if is_whole or not str(error).startswith("EOF"):
             yield "it is not JSON"
@@ -133,3 +134,12 @@ def breach(request: dict[str, Any], message: Message, is_whole: bool) -> str | N
     if (schema := _schema(request)) is None or message.calls:
         return None
     return next(_content_faults(schema, message.content, is_whole), None)
+
+
+def vote_doubt(answer: Answer) -> str | None:
+    """A vote needs no seed, and the network does hold another prompt against a host."""
+    if not _may_have_lost_order(answer):
+        return None
+    message = answer.message and answer.message.without_echo(answer.request)
+    is_broken = message and breach(answer.request, message, answer.is_whole)
+    return None if is_broken else _SORTED

@@ -75,16 +75,13 @@ def _judged(args: Namespace, answer: Answer, reply: Reply) -> Reply:
         return verdict
     ours = message_of(reply["choices"][0]).without_echo(request)
     given = answer.message.without_echo(request) if answer.message else ours
-    is_whole = answer.finish_reason in ("stop", "tool_calls") and not request.get(
-        "stop"
-    )
 
     if answer.is_interrupted:
         if _is_sampled(verdict):
             raise Unfit("it was interrupted before its end")
     elif answer.miscount:
         return verdict | {"passed": False, "fault": answer.miscount}
-    elif not texts.agree(given, ours, text, is_whole):
+    elif not texts.agree(given, ours, text, answer.is_whole):
         return verdict | {"passed": False, "fault": "its text is not that of its ids"}
 
     if not verdict["passed"] and _is_sampled(verdict):
@@ -94,7 +91,7 @@ def _judged(args: Namespace, answer: Answer, reply: Reply) -> Reply:
     if not verdict["passed"] and (
         cause := doubts.doubt(answer, verdict["prompt_differs"])
     ):
-        if not (breach := doubts.breach(request, given, is_whole)):
+        if not (breach := doubts.breach(request, given, answer.is_whole)):
             raise Unfit(cause)
         verdict["fault"] = f"it breaks its schema: {breach}"
     return verdict

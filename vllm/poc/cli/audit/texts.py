@@ -12,7 +12,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-_MARKUP = re.compile(r"(<[^<>\n]{1,80}>|\[/?[A-Z_]+\])")
+# A tag, one that the answer's end has cut, or a word in square brackets.
+_MARKUP = re.compile(r"(<[^<>\n]{1,80}>|<(?! )[^<>\n]{0,80}\Z|\[/?[A-Z_]+\])")
+_CALL_MARKUP = re.compile(r"<[^<>\s]{0,40}call[^<>\s]{0,40}>")
 _TO_THE_END_OF_REASONING = re.compile(r".*?</[\w:]*think\w*>", re.DOTALL)
 _SYNTAX = re.compile(r"[<{\[]")
 _WORD = re.compile(r"\w+")
@@ -54,18 +56,32 @@ def _calls(message: Message) -> list[Any]:
         return list(message.calls)
 
 
-def _unused(given: str, text: str) -> list[str] | None:
-    """The parts between `text`'s markup that `given` lacks. None if it has others."""
-    at, unused = 0, []
-    given = given.strip()
-    for index, part in enumerate(map(str.strip, _MARKUP.split(text))):
-        if given.startswith(part, at):
-            at += len(part)
+def _is_left_of(given: str, text: str, calls_start: int) -> bool:
+    """Whether `given` is `text`, less markup and less parts from `calls_start` on."""
+    # MiniMax's parser repeats the marker with which the prompt ends.
+    given = given.strip().removeprefix("<think>").lstrip()
+    at = offset = 0
+    for index, part in enumerate(_MARKUP.split(text)):
+        if given.startswith(kept := part.strip(), at):
+            at += len(kept)
             while given[at : at + 1].isspace():
                 at += 1
-        elif part and not index % 2:
-            unused.append(part)
-    return unused if at == len(given) else None
+        elif not index % 2 and offset < calls_start:
+            return False
+        offset += len(part)
+    return at == len(given)
+
+
+def _calls_start(text: str, has_calls: bool) -> int:
+    """A parser also drops a call that it cannot use, and may drop what follows one."""
+    if marker := _CALL_MARKUP.search(text):
+        return marker.start()
+    return 0 if has_calls else len(text)
+
+
+def _ends_inside_a_call(text: str) -> bool:
+    markers = _CALL_MARKUP.findall(text)
+    return bool(markers) and not re.search("/|end", markers[-1])
 
 
 def _has_words_of(calls: Any, text: str) -> bool:
@@ -82,9 +98,14 @@ def agree(given: Message, ours: Message, text: str, is_complete: bool) -> bool:
     has_same_reasoning = given.reasoning.strip() in ("", ours.reasoning.strip())
     if has_same_calls and has_same_content and has_same_reasoning:
         return True
+    is_complete &= not _ends_inside_a_call(text)
+    said = given.reasoning + given.content
     if not has_same_calls:
+        if is_complete and ours.calls:
+            # A stream leaves a call as text if the reasoning has not ended before it.
+            return not given.calls and _is_left_of(said, text, len(text))
         # Plain text of a finished answer is no call, whatever words it has.
-        if is_complete and (ours.calls or not _SYNTAX.search(text)):
+        if is_complete and not _SYNTAX.search(text):
             return False
         if not _has_words_of(" ".join(map(" ".join, given.calls)), text):
             return False
@@ -92,5 +113,4 @@ def agree(given: Message, ours: Message, text: str, is_complete: bool) -> bool:
     if not given.reasoning:
         texts.append(_TO_THE_END_OF_REASONING.sub("", text, count=1))
     has_calls = bool(given.calls or ours.calls)
-    found = (_unused(given.reasoning + given.content, each) for each in texts)
-    return any(unused is not None and (has_calls or not unused) for unused in found)
+    return any(_is_left_of(said, t, _calls_start(t, has_calls)) for t in texts)

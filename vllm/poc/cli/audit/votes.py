@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from vllm.fork.commands.client import Client, Reply
 from vllm.gonka import scoring
 from vllm.gonka.models import chat_rules, key_in
+from vllm.poc.cli.audit import doubts
 from vllm.poc.cli.audit.chats import Answer, Unfit
 from vllm.poc.cli.audit.replays import Impossible, replay
 
@@ -65,5 +66,7 @@ async def vote(client: Client, args: Namespace, answer: Answer) -> Reply:
         is_processed=reply["logprobs_mode"] == "processed_logprobs",
         narrow=_is_narrow(answer),
     )
+    if not result.is_valid and (cause := doubts.vote_doubt(answer)):
+        raise Unfit(cause)
     figures = asdict(result) | {"logprobs_mode": reply["logprobs_mode"]}
     return invalid | {"valid": result.is_valid, "nearness": result.nearness} | figures
