@@ -25,10 +25,10 @@ def with_top(top_tokens):
     return {"tokens": [{"token": "9", "top_tokens": top_tokens}]}
 
 
-def read(value):
+def read(value, *most):
     mode = asyncio.run(claim.guess_mode(value))
     try:
-        return mode, asyncio.run(claim.token_ids(value)).tolist()
+        return mode, asyncio.run(claim.token_ids(value, *most)).tolist()
     except claim.BadClaim as error:
         return mode, f"{error.blames}: {error.message}"
 
@@ -61,6 +61,8 @@ def test_a_claim_reads_the_same_wherever_its_text_is_cut(entries, size, indent):
     with patch.object(claim, "_BLOCK_BYTES", size):
         text = json.dumps(value, indent=indent).encode()
         assert read(msgspec.Raw(text)) == read(value)
+        assert read(msgspec.Raw(text), 5) == read(value, 5)
+        assert read(msgspec.Raw(text), 3)[1] == [1] * 3
 
 
 @pytest.mark.parametrize("token", ["", " 1", "1\n", "1_0", "٣", "9" * 5000, True, 1.0])

@@ -9,6 +9,7 @@ passes it.
 
 import json
 import re
+import sys
 from collections.abc import AsyncIterator
 from contextlib import suppress
 from http import HTTPStatus
@@ -70,6 +71,7 @@ class _NumberEntry(msgspec.Struct, gc=False):
 _TEXT_ENTRIES = msgspec.json.Decoder(list[_TextEntry])
 _NUMBER_ENTRIES = msgspec.json.Decoder(list[_NumberEntry])
 _OPENING = re.compile(rb'\{\s*"tokens"\s*:\s*\[')
+_KEY = re.compile(rb'"tokens"')
 _BETWEEN_ENTRIES = re.compile(rb"\}\s*(,)\s*\{")
 
 
@@ -111,7 +113,9 @@ def _usual_ids(entries: memoryview) -> np.ndarray | None:
     return None
 
 
-async def _usual_start(claim: msgspec.Raw) -> tuple[list[np.ndarray], msgspec.Raw]:
+async def _usual_start(
+    claim: msgspec.Raw, most: int
+) -> tuple[list[np.ndarray], msgspec.Raw]:
     """The ids of a long claim's first entries, and the claim without those.
 
     The text is cut where an entry seems to end. A block that parses proves it right.
@@ -120,32 +124,32 @@ async def _usual_start(claim: msgspec.Raw) -> tuple[list[np.ndarray], msgspec.Ra
     if not (opening := _OPENING.match(text)):
         return [], claim
     start = opening.end()
-    while comma := _BETWEEN_ENTRIES.search(text, start + _BLOCK_BYTES):
+    while most > 0 and (comma := _BETWEEN_ENTRIES.search(text, start + _BLOCK_BYTES)):
         await pace.turn()
         if (ids := _usual_ids(text[start : comma.start(1)])) is None:
             break
         found.append(ids)
-        start = comma.end(1)
-    rest = bytes(text[start:])
-    if b'"tokens"' in rest:  # Of two equal keys, the last counts.
+        start, most = comma.end(1), most - len(ids)
+    if _KEY.search(text, start):  # Of two equal keys, the last counts.
         return [], claim
-    return found, msgspec.Raw(opening[0] + rest)
+    return found, msgspec.Raw(opening[0] + (text[start:] if most > 0 else b"]}"))
 
 
-async def token_ids(enforced_tokens: Any) -> np.ndarray:
+async def token_ids(enforced_tokens: Any, most: int = sys.maxsize) -> np.ndarray:
+    """The entries after the first `most` are not read."""
     first: list[np.ndarray] = []
     if isinstance(enforced_tokens, msgspec.Raw):
-        first, enforced_tokens = await _usual_start(enforced_tokens)
+        first, enforced_tokens = await _usual_start(enforced_tokens, most)
     ids: list[int] = []
+    num_first = sum(map(len, first))
     async for block in _blocks(enforced_tokens):
-        for entry in block:
+        for entry in block[: max(most - num_first - len(ids), 0)]:
             token = _token_id(entry.get("token")) if isinstance(entry, dict) else None
             if token is None:
-                index = sum(map(len, first)) + len(ids)
-                field = f"enforced_tokens.tokens[{index}].token"
+                field = f"enforced_tokens.tokens[{num_first + len(ids)}].token"
                 raise BadClaim(f"{field} must be a decimal token id")
             ids.append(token)
-    return np.concatenate([*first, np.array(ids, np.int64)])
+    return np.concatenate([*first, np.array(ids, np.int64)])[:most]
 
 
 def check_vocabulary(ids: np.ndarray, vocab_size: int) -> None:

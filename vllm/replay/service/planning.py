@@ -61,8 +61,8 @@ def _trace(claimed: np.ndarray, limit: int | None, setting: Setting) -> list[int
     # A cut replay would read as a vote on the executor, so refuse instead.
     if room < max(len(kept), 1):
         raise claim.CannotRunHere(
-            f"{setting.num_prompt_tokens} prompt tokens and {max(len(kept), 1)} "
-            f"enforced tokens exceed the context of {context}"
+            f"{setting.num_prompt_tokens} prompt tokens and at least "
+            f"{max(len(kept), 1)} enforced tokens exceed the context of {context}"
         )
     trace, eos = kept.tolist(), setting.eos_token_id
     if eos is not None and trace[-1:] != [eos]:

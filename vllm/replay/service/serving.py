@@ -182,7 +182,11 @@ class ReplayChat(Chat):
     async def _claimed_ids(self, request: ReplayRequest) -> np.ndarray:
         text = request.enforced_str
         if text in (None, "") and request.enforced_tokens is not None:
-            return await claim.token_ids(request.enforced_tokens)
+            context = self.model_config.max_model_len
+            if request.limit is not None and request.limit < context:
+                return await claim.token_ids(request.enforced_tokens)
+            # So many leave no room for a prompt, and are refused whatever follows.
+            return await claim.token_ids(request.enforced_tokens, most=context)
         if not isinstance(text, str):
             raise claim.BadClaim("enforced_str must be a string")
         params = TokenizeParams(
