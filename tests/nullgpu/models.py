@@ -142,3 +142,18 @@ GLM = Model(
 )
 
 MODELS = {"minimax": MINIMAX, "deepseek": DEEPSEEK, "glm": GLM}
+
+_GLM_LAYERS = {
+    "num_hidden_layers": 45,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 11
+    + ["linear_attention"],
+    "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
+}
+REAL_DEPTHS = {
+    "minimax": {"num_hidden_layers": 62},
+    "deepseek": {
+        "num_hidden_layers": 43,
+        "compress_ratios": [0, 0] + [4, 128] * 20 + [4],
+    },
+    "glm": {"text_config": GLM.config["text_config"] | _GLM_LAYERS},
+}

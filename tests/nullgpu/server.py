@@ -42,7 +42,7 @@ _CACHES = (
 )
 
 
-def _kernel_env(card):
+def kernel_env(card):
     packages = Path(sysconfig.get_path("platlib"))
     cute = packages / "nvidia_cutlass_dsl/cu13/lib/libcute_dsl_runtime.so"
     return {
@@ -71,7 +71,7 @@ class NullServer(Server):
         self.card = Card(num_devices)
         command = ["python", "-m", "vllm.poc.mlnode", f"--model={model.save()}"]
         command += [f"--served-model-name={model.name}", *model.flags, *_QUICK]
-        ours = IMAGE_ENV | self.card.env | _kernel_env(self.card)
+        ours = IMAGE_ENV | self.card.env | kernel_env(self.card)
         super().__init__(model.name, *args, env=ours | (env or {}), command=command)
 
     def post(self, path, body=None, **options):

@@ -105,8 +105,11 @@ class PocConfig:
     """Seconds for which a job's result can be polled."""
     max_result_bytes: Annotated[int, Field(ge=4096)] = 256 << 20
     """The most bytes of stored results; past it the least recently used are dropped."""
-    callback_interval: Seconds = 5.0
-    """Seconds between a round's callbacks."""
+    window: Seconds = 185.0
+    """Seconds for which a round's nonces are paid, until rounds have shown otherwise.
+    The decode scheme's last nonces are planned to end within them."""
+    callback_interval: Seconds = 0.1
+    """The least seconds between a round's callbacks."""
     callback_timeout: Seconds = 10.0
     """Seconds that one attempt at a callback may take."""
     callback_max_retries: Annotated[int, Field(ge=0)] = 10

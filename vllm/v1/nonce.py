@@ -51,6 +51,17 @@ class ChainParams(msgspec.Struct, array_like=True, frozen=True):
     """In a validation, the prover's point for each step."""
 
 
+class Window(msgspec.Struct, array_like=True, frozen=True):
+    """When a round's nonce is paid. Times are in seconds from the round's start."""
+
+    serial: int
+    """It counts the server's rounds."""
+    elapsed: float
+    """When the nonce was sent to the engine."""
+    closes: tuple[float, ...]
+    """When the window is likely to close, soonest first."""
+
+
 class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     """A nonce's seeds. The API server hashes them, which spares the workers."""
 
@@ -67,6 +78,8 @@ class NonceParams(msgspec.Struct, array_like=True, frozen=True):
     """Hold it back until the next probe has come, so that they start in one step."""
     is_urgent: bool = False
     """A vote or a waiting caller depends on it, so it goes before a round's nonces."""
+    window: Window | None = None
+    """Only a round's nonces have one."""
 
     @property
     def k_dim(self) -> int:

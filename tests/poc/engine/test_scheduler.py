@@ -22,7 +22,7 @@ from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup
-from vllm.v1.nonce import Path, Way
+from vllm.v1.nonce import Path, Way, Window
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.results import StepResults
@@ -316,6 +316,23 @@ def test_every_pipeline_stage_gets_a_share_of_the_work(make_engine):
     for index in range(12):
         engine.add_nonce(f"short-{index}", 2)
     assert [len(engine.step()) for _ in range(4)] == [3] * 4
+
+
+@pytest.mark.parametrize("num_stages", [1, 2, 4])
+def test_a_rounds_staggered_waves_fit_more_and_are_never_preempted(
+    make_engine, num_stages
+):
+    engine = make_engine(num_slots=48, num_blocks=141, num_stages=num_stages)
+    window = Window(0, 0.0, (100_000.0,))
+    for index in range(200):
+        engine.add_nonce(index, 16, max_tokens=64, window=window)
+    most, steps = 0, []
+    while engine.scheduler.has_requests():
+        steps += filter(None, [engine.step()])
+        most = max(most, len(engine.scheduler.running))
+    assert most > 1.1 * 140 / 5
+    assert all(set(step.values()) in ({1}, {16}) for step in steps)
+    assert sum(sum(step.values()) for step in steps) == 200 * 80
 
 
 def test_a_straggler_waits_for_the_next_wave_and_a_crowd_does_not(make_engine):

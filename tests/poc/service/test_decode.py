@@ -106,12 +106,12 @@ def test_what_we_cannot_compute_is_neither_published_nor_held_against_the_prover
     assert node.post(f"{POW}/generate", body).status_code == 503
 
 
-def test_a_wave_that_the_kv_cache_holds_is_in_flight_with_the_next(node):
+def test_all_that_the_kv_cache_holds_when_staggered_is_in_flight_twice(node):
     node.engine.held = True
     with node.mining(batch_size=0, decode=True, seq_len=500, max_tokens=500):
-        wait_until(lambda: len(node.engine.requests) >= 8)
+        wait_until(lambda: len(node.engine.requests) >= 10)
         node.status()
-        assert len(node.engine.requests) == 8
+        assert len(node.engine.requests) == 10
 
 
 @pytest.mark.parametrize(

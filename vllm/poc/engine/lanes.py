@@ -9,7 +9,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Iterable
 from itertools import chain
 
-from vllm.poc.engine.waves import Lineup, Waves
+from vllm.poc.engine.waves import Clock, Lineup, Waves
 from vllm.v1.nonce import NonceParams
 from vllm.v1.request import Request
 
@@ -32,7 +32,8 @@ class Lane:
         """Those that wait, and those that run."""
         self._step_keys: Counter[Hashable] = Counter()
 
-    def add(self, request: Request) -> None:
+    def add(self, request: Request, now: float) -> None:
+        self.waves.progress.arrived(nonce_of(request), now)
         self.waiting[request.request_id] = request
         self.num_nonces += 1
         self._step_keys[nonce_of(request).step_key] += 1
@@ -46,12 +47,13 @@ class Lane:
         self.waiting.pop(request.request_id, None)
         self.num_nonces -= 1
         self._step_keys -= Counter([nonce_of(request).step_key])
+        self.waves.progress.ended(nonce_of(request))
 
     def has_work(self, may_enter: bool) -> bool:
         return self.num_nonces > (0 if may_enter else len(self.waiting))
 
     def line_up(
-        self, running: list[Request], may_enter: bool
+        self, running: list[Request], may_enter: bool, clock: Clock
     ) -> tuple[NonceParams, Lineup]:
         """The lane's next step, and a nonce that stands for all those in it."""
         waiting: Iterable[Request] = self.waiting.values() if may_enter else ()
@@ -70,8 +72,10 @@ class Lane:
             if nonce_of(oldest).step_key != key:
                 waiting, oldest = (), leader
         if nonce_of(leader).chain:
-            return nonce_of(leader), self.waves.line_up_decode(running, waiting, oldest)
-        return nonce_of(leader), self.waves.line_up_prefill(running, waiting)
+            lineup = self.waves.line_up_decode(running, waiting, oldest, clock)
+        else:
+            lineup = self.waves.line_up_prefill(running, waiting)
+        return nonce_of(leader), lineup
 
 
 class Lanes:

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
+from vllm.poc.engine.costs import Load
 from vllm.poc.engine.lanes import Lane, Lanes, nonce_of
 from vllm.poc.engine.policy import Demand, StepPolicy
-from vllm.poc.engine.waves import Waves
+from vllm.poc.engine.waves import Clock, Waves
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.interface import PauseState
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -25,6 +26,7 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs, FinishReason
 from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.nonce import NonceParams
 from vllm.v1.offer import Offer
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request, RequestStatus
@@ -44,9 +46,19 @@ class _Launch(NamedTuple):
     time: float
     lane: Lane | None
     """None in a step of chat's."""
+    leader: NonceParams | None
+    """A nonce that stands for all those in the step."""
+    load: Load
     is_contested: bool
-    is_counted: bool
-    """Whether it shows in PoC's metrics."""
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether it shows in PoC's metrics."""
+        return self.leader is not None and not self.leader.way.is_probe
+
+    @property
+    def is_a_rounds(self) -> bool:
+        return self.leader is not None and self.leader.window is not None
 
 
 def _within(num_tokens: int, requests: Iterable[Request]) -> Iterable[Request]:
@@ -92,24 +104,25 @@ class PocScheduler(Scheduler):
         share = self._config.guaranteed_share(bool(self._lanes.urgent.num_nonces))
         only_probes = self._lanes.num_nonces == self._num_probes
         self._step_policy.share = min(share, _PROBE_SHARE) if only_probes else share
-        poc, lane, counted = self._step_policy.poc_goes(demand), None, False
+        poc, lane, leader = self._step_policy.poc_goes(demand), None, None
         if poc:
             lane = self._lanes.next(self._may_enter)
-            output, counted = self._schedule_nonces(lane)
+            output, leader = self._schedule_nonces(lane)
         else:
             output = super().schedule(throttle_prefills, self._offer_chat())
 
-        empty = not output.total_num_scheduled_tokens
-        self._step_policy.launched(demand, poc, empty)
-        if not empty:
-            if counted:
+        num_tokens = output.total_num_scheduled_tokens
+        self._step_policy.launched(demand, poc, not num_tokens)
+        if num_tokens:
+            load = Load(num_tokens, num_tokens > len(output.num_scheduled_tokens))
+            launch = _Launch(time.monotonic(), lane, leader, load, demand.contested)
+            if launch.is_counted:
                 self._counts["steps"] += 1
                 self._counts["steps_overlapped"] += bool(self._launches)
             elif not poc and self._poc_had_engine and demand.poc:
                 self._counts["yields"] += 1
-            now = time.monotonic()
-            self._launches.append(_Launch(now, lane, demand.contested, counted))
-            self._poc_had_engine = counted
+            self._launches.append(launch)
+            self._poc_had_engine = launch.is_counted
         return output
 
     def _demand(self) -> Demand:
@@ -138,9 +151,11 @@ class PocScheduler(Scheduler):
             self.running = [r for r in self.running if r not in chosen] + offered
         return len(self.running) - len(offered)
 
-    def _schedule_nonces(self, lane: Lane) -> tuple[SchedulerOutput, bool]:
-        """Returns the step, and whether it shows in PoC's metrics."""
-        leader, lineup = lane.line_up(self._running_in(lane), self._may_enter)
+    def _schedule_nonces(self, lane: Lane) -> tuple[SchedulerOutput, NonceParams]:
+        """Returns the step, and a nonce that stands for all those in it."""
+        in_flight = [launch.load for launch in self._launches if launch.is_a_rounds]
+        clock = Clock(time.monotonic(), in_flight)
+        leader, lineup = lane.line_up(self._running_in(lane), self._may_enter, clock)
         entering = lineup.entering
         num_tokens = min(lineup.num_tokens, self._config.tokens_on(leader.way.path))
         if entering and not self.scheduler_config.enable_chunked_prefill:
@@ -163,7 +178,7 @@ class PocScheduler(Scheduler):
         # Send only new nonces' parameters. Workers keep them while a nonce has a slot.
         arrivals = (new.req_id for new in output.scheduled_new_reqs)
         output.poc = {name: nonce_of(lane.waiting.pop(name)) for name in arrivals}
-        return output, not leader.way.is_probe
+        return output, leader
 
     def _offer_chat(self) -> Offer | None:
         if not self._lanes.num_nonces:
@@ -233,6 +248,10 @@ class PocScheduler(Scheduler):
             self._step_policy.charge(launch.lane is not None, seconds)
         if launch.lane is not None:
             self._lanes.charge(launch.lane, seconds)
+        if launch.is_a_rounds:
+            self._counts["round_tokens"] += launch.load.num_tokens
+            if launch.leader and launch.leader.chain:
+                self._lanes.ordinary.waves.progress.timed(launch.load, seconds)
         if launch.is_counted:
             graph = step.cudagraph_stats
             self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1
@@ -259,12 +278,12 @@ class PocScheduler(Scheduler):
         if request.poc is None:
             super()._enqueue_waiting_request(request)
         elif not request.poc.way.is_probe:
-            self._lanes.of(request).add(request)
+            self._lanes.of(request).add(request, time.monotonic())
         else:
             self._held_probes[request.request_id] = request
             if not request.poc.awaits_next:
                 for probe in self._held_probes.values():
-                    self._lanes.ordinary.add(probe)
+                    self._lanes.ordinary.add(probe, time.monotonic())
                 self._num_probes += len(self._held_probes)
                 self._held_probes.clear()
 

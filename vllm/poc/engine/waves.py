@@ -2,17 +2,21 @@
 
 Nonces of the decode scheme run in groups, called waves. A wave's prompts run first, in
 steps of their own, and then its nonces decode side by side and end together. A step
-that mixed prompts with decoding could not use a full CUDA graph.
+that mixed prompts with decoding could not use a full CUDA graph. A round's waves
+are sized by `pacing`, and any other is as large as the KV cache allows.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.config.poc import PocConfig
 from vllm.logger import init_logger
+from vllm.poc.engine.costs import Load
+from vllm.poc.engine.pacing import Pacer
+from vllm.poc.engine.progress import Progress
 from vllm.utils.math_utils import cdiv
 from vllm.v1.request import Request
 
@@ -35,6 +39,12 @@ class Lineup:
     entering: list[Request]
     num_tokens: int
     pauses_decoding: bool = False
+
+
+class Clock(NamedTuple):
+    now: float
+    in_flight: list[Load]
+    """A round's steps that must end before a new one begins."""
 
 
 def _largest_wave(config: VllmConfig, num_slots: int) -> int:
@@ -68,7 +78,9 @@ class Waves:
         self._steps_in_flight = config.max_concurrent_batches
         self._step_tokens = PocConfig.of(config).step_tokens
         self._largest = _largest_wave(config, num_slots)
-        self._size: tuple[tuple[int, int], int] = (0, 0), 0
+        self._pacers: dict[tuple[int, int], Pacer] = {}
+        self.progress = Progress(self._num_stages)
+        self._has_new_prompts = self._prompts_shrink = False
         self.is_full = False
         """A nonce did not fit or was preempted, so none is admitted until one ends."""
 
@@ -80,11 +92,14 @@ class Waves:
         return Lineup(running, list(entering), self._step_tokens)
 
     def line_up_decode(
-        self, running: list[Request], waiting: Iterable[Request], oldest: Request
+        self,
+        running: list[Request],
+        waiting: Iterable[Request],
+        oldest: Request,
+        clock: Clock,
     ) -> Lineup:
         """A decode-scheme step. `oldest`, which waited longest, sizes the wave."""
-        room = max(0, self.size_for(oldest) - len(running))
-        entering = list(islice(waiting, room))
+        entering = list(islice(waiting, self._room(running, oldest, clock)))
         unfinished = [request for request in running if request.is_prefill_chunk]
         self.is_full &= bool(running)
         if not self.is_full and (entering or unfinished):
@@ -92,12 +107,29 @@ class Waves:
             num_decoding = len(running) - len(held)
             if unfinished or len(entering) + len(held) >= _WORTH_A_PAUSE * num_decoding:
                 self._free_windows(held)
-                pauses = len(running) > len(unfinished)
+                self._has_new_prompts = True
+                pauses = len(running) > len(unfinished) and not self._will_shrink(held)
                 return Lineup(unfinished, entering, self._step_tokens, pauses)
         if unfinished:
             return Lineup(running, [], self._step_tokens)
+        if self._has_new_prompts:
+            # A first decode step takes a new block in every cache group. To find none
+            # would preempt a nonce, so it waits for the prompts to give theirs back.
+            needed = len(running) * self._cache.num_kv_cache_groups
+            is_tight = self._cache.block_pool.get_num_free_blocks() < needed
+            if is_tight and self._will_shrink(running):
+                return Lineup([], [], 0)
+            self._free_windows(running)
+            self._has_new_prompts = False
         return Lineup(
             running, [], min(cdiv(len(running), self._num_stages), self._step_tokens)
+        )
+
+    def _will_shrink(self, requests: list[Request]) -> bool:
+        """Whether a prompt in flight holds blocks that its sliding window will pass."""
+        return self._prompts_shrink and any(
+            r.num_in_flight_tokens and r.num_computed_tokens <= r.num_prompt_tokens
+            for r in requests
         )
 
     def _free_windows(self, held: list[Request]) -> None:
@@ -112,25 +144,34 @@ class Waves:
                 request.request_id, max(0, done), request.num_prompt_tokens
             )
 
-    def size_for(self, request: Request) -> int:
-        """The size of a wave of nonces like `request`.
+    def _room(self, running: list[Request], oldest: Request, clock: Clock) -> int:
+        assert oldest.poc is not None
+        if len(running) >= self._largest:
+            return 0
+        pacer = self._pacer_for(oldest)
+        planned = self.progress.room(pacer, oldest.poc, running, *clock)
+        return max(0, pacer.wave_size - len(running)) if planned is None else planned
 
-        They must all fit the KV cache at their longest, or they would preempt each
-        other.
-        """
+    def size_for(self, request: Request) -> int:
+        """The most nonces like `request` that fit the KV cache at their longest."""
+        return self._pacer_for(request).wave_size
+
+    def _pacer_for(self, request: Request) -> Pacer:
         assert request.poc is not None
         shape = request.poc.seq_len, request.poc.num_positions
-        if shape != self._size[0]:
-            ends = range(shape[0], shape[1] + 1)
-            most = max(self._num_blocks(end) for end in ends[1:] or ends)
+        if shape not in self._pacers:
+            blocks = [self._num_blocks(end) for end in range(shape[0], shape[1] + 1)]
+            self._prompts_shrink = self._num_blocks(shape[0], is_new=True) > blocks[0]
             usable = self._cache.block_pool.num_gpu_blocks - 1  # One is the null block.
-            fitting = (usable - self._cache.watermark_blocks) // max(1, most)
-            self._size = shape, max(1, min(self._largest, fitting))
-        return self._size[1]
+            usable -= self._cache.watermark_blocks
+            # A pipeline holds a whole turn more in flight.
+            lag = 1 if self._num_stages == 1 else 2
+            self._pacers = {shape: Pacer(blocks, usable, self._largest, lag)}
+        return self._pacers[shape]
 
-    def _num_blocks(self, num_tokens: int) -> int:
+    def _num_blocks(self, num_tokens: int, is_new: bool = False) -> int:
         """The KV blocks that a nonce holds, over all cache groups, at `num_tokens`."""
-        num_done = max(0, num_tokens - self._steps_in_flight)
+        num_done = 0 if is_new else max(0, num_tokens - self._steps_in_flight)
         return self._cache.coordinator.get_num_blocks_to_allocate(
             request_id="",
             num_tokens=num_tokens,

@@ -13,14 +13,14 @@ from vllm.poc.artifacts import Artifact
 from vllm.poc.service.metrics import DropReason, Metrics
 from vllm.poc.service.transport import Outcome, Transport, backoff
 from vllm.poc.service.urls import for_log
+from vllm.poc.service.windows import Tally
 
 logger = init_logger(__name__)
 
 MAX_ARTIFACTS_PER_POST = 10_000
 _LONGEST_JOB_DELAY = 30.0
-# The receiver stops accepting artifacts soon after a round, so the last tries do not
-# back off further than this.
-_LONGEST_LAST_DELAY = 0.5
+# A window may close at any moment, so a round's tries back off no further than this.
+_LONGEST_ROUND_DELAY = 0.5
 
 
 class JobCallbacks:
@@ -76,7 +76,10 @@ class JobCallbacks:
 
 
 class RoundFeed:
-    """A round's artifacts, posted at intervals and retried until just after its end."""
+    """A round's artifacts, posted when ready and retried until just after its end.
+
+    One post is in flight, and the next takes all that has gathered meanwhile.
+    """
 
     def __init__(
         self,
@@ -85,16 +88,20 @@ class RoundFeed:
         config: PocConfig,
         transport: Transport,
         metrics: Metrics,
+        tally: Tally,
+        has_waves: bool,
     ) -> None:
         self._url = url
         self._header = header
         self._config = config
         self._transport = transport
         self._metrics = metrics
+        self._tally, self._has_waves = tally, has_waves
         self._buffer: deque[Artifact] = deque()
-        self._drops: Counter[str] = Counter()
-        self._num_delivered = 0
-        self._periodic = asyncio.create_task(self._post_at_intervals())
+        self._has_news = asyncio.Event()
+        self._last_accepted: Artifact | None = None
+        self.drops: Counter[str] = Counter()
+        self._periodic = asyncio.create_task(self._post_when_ready())
         self.task = asyncio.create_task(self._finish())
         """Ends once every artifact is accounted for."""
         self.task.add_done_callback(self._settle)
@@ -105,19 +112,55 @@ class RoundFeed:
         else:
             self._buffer.append(artifact)
             self._trim()
+            self._has_news.set()
 
     def close(self) -> None:
         """Return at once; `task` goes on trying for --poc-callback-timeout."""
         self._periodic.cancel()
 
-    async def _post_at_intervals(self) -> None:
+    async def _post_when_ready(self) -> None:
         interval = self._config.callback_interval
-        num_failures = 0
+        num_failures, delay = 0, interval
         while True:
-            await asyncio.sleep(
-                backoff(num_failures, interval) if num_failures else interval
-            )
-            num_failures = 0 if await self._flush() else num_failures + 1
+            await asyncio.sleep(delay)
+            while not self._buffer and not self._should_knock():
+                self._has_news.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._tally.resolution):
+                        await self._has_news.wait()
+            start = self._tally.elapsed
+            if not self._buffer:
+                await self._knock()
+            elif not await self._flush():
+                num_failures += 1
+                delay = backoff(num_failures, max(interval, _LONGEST_ROUND_DELAY))
+                continue
+            num_failures, delay = 0, start + interval - self._tally.elapsed
+
+    def _should_knock(self) -> bool:
+        is_possible = self._has_waves and self._last_accepted is not None
+        return is_possible and self._tally.is_close_unseen
+
+    async def _knock(self) -> None:
+        """Send an artifact again, to learn whether the window is still open.
+
+        Between waves there is nothing new to send. The receiver skips what it has.
+        """
+        assert self._last_accepted is not None
+        await self._post([self._last_accepted], is_new=False)
+
+    async def _post(self, batch: list[Artifact], is_new: bool = True) -> Outcome:
+        assert self._url is not None
+        sent = self._tally.send()
+        payload = self._header | {"artifacts": batch}
+        outcome = await self._transport.post(self._url, payload)
+        if outcome == Outcome.DELIVERED:
+            self._last_accepted = batch[-1]
+            self._tally.accepted(sent, len(batch) * is_new)
+            self._metrics.delivered.inc(len(batch) * is_new)
+        else:
+            self._tally.refused()
+        return outcome
 
     async def _finish(self) -> None:
         await asyncio.wait([self._periodic])
@@ -126,18 +169,16 @@ class RoundFeed:
                 # If both timeouts expire together, aiohttp reports ours as its own, so
                 # `limit` is checked too.
                 while not (await self._flush() or limit.expired()):  # noqa: ASYNC110
-                    await asyncio.sleep(backoff(1, _LONGEST_LAST_DELAY))
+                    await asyncio.sleep(backoff(1, _LONGEST_ROUND_DELAY))
 
     async def _flush(self) -> bool:
         """Post what is buffered now. False if it is worth trying again."""
         for _ in range(0, len(self._buffer), MAX_ARTIFACTS_PER_POST):
-            assert self._url is not None
             size = min(len(self._buffer), MAX_ARTIFACTS_PER_POST)
             batch = [self._buffer.popleft() for _ in range(size)]
             outcome = Outcome.FAILED
             try:
-                payload = self._header | {"artifacts": batch}
-                outcome = await self._transport.post(self._url, payload)
+                outcome = await self._post(batch)
             finally:
                 # A cancelled post is put back too. Sending it twice is safe, because
                 # the receiver skips the nonces that it already has.
@@ -148,9 +189,6 @@ class RoundFeed:
                 return False
             if outcome == Outcome.REJECTED:
                 self._drop(DropReason.REJECTED, size)
-            else:
-                self._num_delivered += size
-                self._metrics.delivered.inc(size)
         return True
 
     def _trim(self) -> None:
@@ -159,14 +197,9 @@ class RoundFeed:
             self._drop(DropReason.OVERFLOW, 1)
 
     def _drop(self, reason: DropReason, count: int) -> None:
-        self._drops[reason.value] += count
+        self.drops[reason.value] += count
         self._metrics.dropped.labels(reason).inc(count)
 
     def _settle(self, _: asyncio.Task[None]) -> None:
         self._drop(DropReason.STOPPED, len(self._buffer))
         self._buffer.clear()
-        logger.info(
-            "PoC round's artifacts: %d delivered, dropped: %s",
-            self._num_delivered,
-            dict(+self._drops) or "none",
-        )

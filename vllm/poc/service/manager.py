@@ -22,8 +22,9 @@ from vllm.poc.service.decoding import Decoding
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.metrics import Metrics
 from vllm.utils import random_uuid
-from vllm.utils.math_utils import cdiv, round_up
+from vllm.utils.math_utils import cdiv
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
+from vllm.v1.nonce import Window
 from vllm.v1.results import NonceResult
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ class NonceManager:
         self._in_flight: dict[str, _InFlight] = {}
         self._prefix = f"poc-{random_uuid()}"
         self._serials = count()
-        self.num_computed = self.num_non_finite = 0
+        self.num_computed = self.num_non_finite = self.num_round_tokens = 0
         engine.output_processor.poc_listener = self
         # The handler ends when the engine dies or shuts down.
         assert engine.output_handler is not None
@@ -120,6 +121,7 @@ class NonceManager:
         if stats is not None and stats.poc_counts:
             for name, increase in stats.poc_counts.items():
                 self._metrics.scheduler[name].inc(increase)
+            self.num_round_tokens += stats.poc_counts.get("round_tokens", 0)
 
     def _on_engine_gone(self, _: asyncio.Task) -> None:
         for inbox in {request.inbox for request in self._in_flight.values()}:
@@ -137,15 +139,12 @@ class NonceManager:
         # replies that are on their way back.
         useful = per_step * (config.max_concurrent_batches + 2)
         if challenge.num_decode_steps:
-            # Keep a whole wave of the decode scheme, and the first steps of the next.
-            # This is an estimate: `engine/waves.py` sizes a wave exactly.
-            block_size = config.cache_config.block_size
-            length = round_up(
-                challenge.seq_len + challenge.num_decode_steps, block_size
-            )
+            # Keep all that can run, at their mean length, and the first steps of the
+            # next wave. This is an estimate: `engine/waves.py` sizes waves exactly.
+            length = challenge.seq_len + cdiv(challenge.num_decode_steps, 2)
             room = config.cache_config.kv_cache_size_tokens
-            wave = min(num_slots, room // length) if room else num_slots
-            useful = wave + min(wave, useful)
+            batch = min(num_slots, room // length) if room else num_slots
+            useful = batch + min(batch, useful)
         per_rank = max(1, min(batch_size or useful, useful))
         return per_rank * config.parallel_config.data_parallel_size
 
@@ -154,11 +153,17 @@ class NonceManager:
         challenge: Challenge,
         nonces: Iterable[int],
         on_result: Callable[[int, np.ndarray], None],
+        window: Callable[[], Window],
         batch_size: int | None = None,
     ) -> None:
         """Call `on_result` with each finite result. Cancelling aborts the nonces."""
+
+        def place(request: EngineCoreRequest, _: int) -> None:
+            assert request.poc is not None
+            request.poc = msgspec.structs.replace(request.poc, window=window())
+
         limit = self._num_in_flight(batch_size, challenge)
-        await self._run(challenge, nonces, on_result, limit, None)
+        await self._run(challenge, nonces, on_result, limit, None, place)
 
     async def compute(
         self,
@@ -220,7 +225,7 @@ class NonceManager:
         on_result: Callable[[int, np.ndarray], None],
         limit: int,
         may_submit: asyncio.Event | None,
-        place: Callable[[EngineCoreRequest, int], None] | None = None,
+        place: Callable[[EngineCoreRequest, int], None],
     ) -> None:
         remaining, stage_gates = iter(nonces), self.decoding.stage_gates
         inbox: asyncio.Queue[EngineCoreOutput | None] = asyncio.Queue()
@@ -235,8 +240,7 @@ class NonceManager:
                     ours.add(request_id)
                     self._in_flight[request_id] = _InFlight(nonce, inbox)
                     request = challenge.request(request_id, nonce, stage_gates)
-                    if place is not None:
-                        place(request, nonce)
+                    place(request, nonce)
                     await self._core.add_request_async(request)
                 if not ours:
                     return

@@ -41,12 +41,24 @@ class Metrics:
         )
         self.rate = gauge("nonces_per_second", "Nonces per second, lately.")
         self.round_active = gauge("round_active", "1 while a round runs.")
+        self.rounds = counter("rounds", "Rounds that have ended.")
+        # In the order of `windows.Earnings`.
+        self.last_round = [
+            gauge(f"round_{name}", f"The last round's {text}.", "scheme")
+            for name, text in [
+                ("seconds", "window, up to its close or its stop"),
+                ("delivered", "paid nonces: the artifacts that its receiver accepted"),
+                ("early_share", "share of those from its window's first third"),
+                ("lost", "work in its window that was never paid, in nonces"),
+            ]
+        ]
         self.queued_nonces = gauge("queued_nonces", "Nonces in unfinished jobs.")
         self.scheduler = {
             name: counter(name, text)
             for name, text in [
                 ("steps", "Engine steps that ran nonces."),
                 ("steps_overlapped", "PoC steps launched before the last step ended."),
+                ("round_tokens", "Positions computed for rounds."),
                 ("yields", "Times PoC had work and handed the engine to chat."),
                 ("preemptions", "Nonces that gave up their slot and KV blocks."),
             ]

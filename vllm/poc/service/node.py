@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ from vllm.poc.service.transport import Transport
 from vllm.poc.service.urls import RefusedUrl, UrlPolicy, endpoint
 from vllm.poc.service.watch import Watch
 from vllm.poc.service.weights import ServedWeights
+from vllm.poc.service.windows import Windows
 from vllm.v1.nonce import Path
 
 if TYPE_CHECKING:
@@ -66,6 +68,7 @@ class Node:
         self._checks_itself = engine.vllm_config.features.self_check == "on"
         self._transport = Transport(self._config, metrics)
         self._callbacks = JobCallbacks(self._config, self._transport, metrics)
+        self._windows = Windows(self._config.window)
         self._round: Round | None = None
         self.num_stops = 0
         """A route notes this as a request arrives, for `require_no_stop`."""
@@ -196,16 +199,19 @@ class Node:
             raise RoundRunningError(HTTPStatus.CONFLICT, "a round is already running")
         self._weights.require_checkpoint("a round")
         challenge = self._paths.fit(Challenge.of(body))
-        feed = RoundFeed(
+        make_feed = partial(
+            RoundFeed,
             None if url is None else endpoint(url, "generated"),
             body.identifiers() | {"encoding": artifacts.encoding(body.params.k_dim)},
             self._config,
             self._transport,
             self._metrics,
         )
-        self._feeds.add(feed.task)
-        feed.task.add_done_callback(self._feeds.discard)
-        started = Round(body, challenge, self._manager, feed)
+        started = Round(
+            body, challenge, self._manager, self._windows, self._metrics, make_feed
+        )
+        self._feeds.add(started.feed.task)
+        started.feed.task.add_done_callback(self._feeds.discard)
         num_non_finite = self._manager.num_non_finite
         started.task.add_done_callback(
             lambda _: self._on_round_end(started, num_non_finite)
