@@ -59,7 +59,7 @@ def ratio(ours: Round, other: Round, closes: np.ndarray) -> float:
 
 def _show(title: str, ours: Round, network: Round, window: float = WINDOW) -> None:
     print(
-        f"  {title:<22}{ratio(ours, network, window + _JITTER):.3f} x the network's, "
+        f"  {title:<24}{ratio(ours, network, window + _JITTER):.3f} x the network's, "
         f"early share {early_share(ours, window):.2f}, "
         f"batches to {ours.largest_batch}, {ours.num_preempted} preempted, "
         f"{ours.num_mixed_steps} mixed steps",

@@ -183,7 +183,8 @@ class Simulation:
         return sum(out.result is not None for each in replies for out in each.outputs)
 
     def ours(self, seconds: float, closes: tuple[float, ...]) -> Round:
-        return self.run(seconds, lambda _: 2 * self.wave, closes)
+        """The first nonce comes alone, as it does from the API server."""
+        return self.run(seconds, lambda now: 2 * self.wave if now else 1, closes)
 
     def whole_waves(self, seconds: float) -> Round:
         return self.run(seconds, lambda _: 2 * self.wave)

@@ -11,7 +11,7 @@ from vllm.poc.engine.costs import Costs, Load, StepTimes
 from vllm.poc.engine.pacing import Pacer
 
 CLOSES, SCALE = (WINDOW - 2,), 16
-H100, H200, _, DEEPSEEK, GLM, SLOW = SETUPS
+_, H200, _, DEEPSEEK, GLM, SLOW = SETUPS
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +23,18 @@ def base(tiny_model):
 def test_a_first_round_ends_more_nonces_in_its_window(base, setup):
     host = Simulation(base, setup, SCALE, is_uneven=True)
     ours, network = host.ours(WINDOW, CLOSES), host.network(WINDOW)
-    assert ratio(ours, network, np.array(CLOSES)) >= (1.1 if setup is H200 else 1.06)
+    assert ratio(ours, network, np.array(CLOSES)) >= 1.06
     assert early_share(ours, WINDOW - 2) >= 0.2
     assert (ours.num_preempted, ours.num_mixed_steps) == (0, 0)
     # Only MiniMax's cache grows enough for staggered waves to fit many more.
     assert (ours.largest_batch > 1.1 * setup.wave) == (setup is H200)
+
+
+def test_minimax_gains_a_tenth_once_its_steps_have_been_timed(base):
+    host = Simulation(base, H200, SCALE // 2)
+    host.ours(WINDOW / 4, CLOSES)
+    ours, network = host.ours(WINDOW + 2, CLOSES), host.network(WINDOW + 2)
+    assert ratio(ours, network, WINDOW + np.arange(-2, 3)) >= 1.1
 
 
 def test_a_wave_of_96_seconds_is_split_for_the_early_share(base):
@@ -58,7 +65,7 @@ def test_any_plan_fits_the_cache_and_never_idles(seed):
             ages[0] = room
         assert 0 < sum(ages.values()) <= largest
         assert sum(n * blocks[age] for age, n in ages.items()) <= num_blocks
-        now += costs.turn + room * costs.prompt + sum(ages.values()) * costs.step
+        now += costs.turn + room * costs.prompt + sum(ages.values()) * costs.token
         num_ended += ages.pop(num_turns, 0)
         ages = {age + 1: n for age, n in ages.items()}
 

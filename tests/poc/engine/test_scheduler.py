@@ -335,6 +335,31 @@ def test_a_rounds_staggered_waves_fit_more_and_are_never_preempted(
     assert sum(sum(step.values()) for step in steps) == 200 * 80
 
 
+def test_a_round_beside_chat_plans_for_its_share_of_the_time(make_engine):
+    engine = make_engine(share=0.5, num_slots=16, num_blocks=200)
+    engine.add_chat(0, 4, 250)
+    for index in range(200):
+        engine.add_nonce(index, 1, max_tokens=20, window=Window(0, 0.0, (200.0,)))
+    while engine.now < 150:
+        engine.step()
+    progress = engine.scheduler._lanes.ordinary.waves.progress
+    assert progress._recent / progress._recent_own == pytest.approx(2, rel=0.1)
+    assert progress._times.costs() is not None
+
+
+def test_a_preempted_wave_resumes_when_no_new_one_could_end_in_time(make_engine):
+    engine = make_engine(num_slots=4, num_blocks=100)
+    window = Window(0, 0.0, (60.0,))
+    for index in range(12):
+        engine.add_nonce(index, 8, max_tokens=40, window=window)
+    while engine.now < 35:
+        engine.step()
+    engine.add_chat(0, 4, 1)
+    while engine.now < 60:
+        engine.step()
+    assert {f"poc-{index}" for index in range(4)} <= set(engine.finished)
+
+
 def test_a_straggler_waits_for_the_next_wave_and_a_crowd_does_not(make_engine):
     engine = make_engine(num_slots=16, num_blocks=100)
     for index in range(12):

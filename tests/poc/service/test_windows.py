@@ -20,7 +20,10 @@ def closes_after(*lengths):
     ("lengths", "closes"),
     [
         ([], [183]),
-        ([176], [176]),
+        ([176], [183]),
+        ([176, 176], [174]),
+        ([170, 185, 185, 185, 185], [183]),
+        ([178, 180, 185, 190, 192], [180]),
         ([194] * 5, [192]),
         ([250] * 2, [247]),
         ([60], [183]),
@@ -28,7 +31,7 @@ def closes_after(*lengths):
         ([60, 60], [59, 183]),
     ],
 )
-def test_the_close_follows_the_network_and_not_a_test_or_a_challenge(lengths, closes):
+def test_the_close_follows_the_network_and_not_a_single_odd_round(lengths, closes):
     assert closes_after(*lengths) == closes
 
 

@@ -14,7 +14,7 @@ _SIZES_PER_DOUBLING = 4
 # Until a decode step has been timed, its tokens are taken to cost this many of a
 # prompt's, so that the first wave is sure to end early.
 _UNTIMED_STEP = 3
-_FEWEST_TIMES = 3
+_FEWEST_TIMES, _REFIT_STEPS = 3, 16
 # Steps slow down as their nonces grow, by this much on average if attention is all that
 # they cost. It is allowed for until a whole wave has been timed.
 _MOST_GROWTH = 1.5
@@ -30,14 +30,18 @@ class Costs(NamedTuple):
 
     turn: float
     """A turn's fixed cost, which is mostly that of reading the weights."""
-    step: float
-    """What each nonce adds to a turn."""
+    token: float
+    """What each nonce's token adds to a turn."""
     prompt: float
     """A nonce's prompt."""
     pause: float
     """The fixed cost of stopping for a wave's prompts."""
     growth: float = 1
     """How much slower than this the turns to come may be."""
+
+    def times(self, factor: float) -> "Costs":
+        turn, token, prompt, pause = (factor * seconds for seconds in self[:4])
+        return Costs(turn, token, prompt, pause, self.growth)
 
 
 class Load(NamedTuple):
@@ -55,11 +59,15 @@ class StepTimes:
             lambda: deque(maxlen=max(self._steps_in_wave, _FEWEST_TIMES))
         )
         self._medians: dict[tuple[bool, int], tuple[float, float, int]] = {}
+        self._num_decode_steps = 0
 
     def add(self, load: Load, seconds: float) -> None:
         key = load.has_prompts, round(_SIZES_PER_DOUBLING * math.log2(load.num_tokens))
         self._times[key].append((load.num_tokens, seconds))
-        self._medians.pop(key, None)
+        self._num_decode_steps += not load.has_prompts
+        is_settled = len(self._times[key]) > _REFIT_STEPS and not load.has_prompts
+        if not is_settled or self._num_decode_steps % _REFIT_STEPS == 0:
+            self._medians.pop(key, None)
 
     def _points(self, has_prompts: bool) -> np.ndarray:
         """The tokens, seconds and number of steps of each size, smallest first."""
@@ -80,7 +88,7 @@ class StepTimes:
         # In a pipeline, the first prompts must pass every stage.
         prompts = self._seq_len * token, (self._num_stages - 1) * prompt_seconds[-1]
         tokens, seconds, counts = self._points(has_prompts=False)
-        if counts.sum() < _FEWEST_TIMES:
+        if self._num_decode_steps < _FEWEST_TIMES:
             return Costs(0, _UNTIMED_STEP * token, *prompts)
 
         weights = counts / counts.sum()
@@ -92,10 +100,10 @@ class StepTimes:
         )
         step = min(max(slope, 0), time / size)
         turn = self._num_stages * (time - step * size)
-        growth = _MOST_GROWTH if counts.sum() < self._steps_in_wave else 1
+        growth = _MOST_GROWTH if self._num_decode_steps < self._steps_in_wave else 1
         return Costs(turn, step, prompts[0], prompts[1] + turn, growth)
 
     def seconds(self, load: Load, costs: Costs) -> float:
         if load.has_prompts:
             return load.num_tokens * costs.prompt / self._seq_len
-        return costs.turn / self._num_stages + load.num_tokens * costs.step
+        return costs.turn / self._num_stages + load.num_tokens * costs.token

@@ -87,16 +87,18 @@ class Pacer:
         stagger = self._stagger = self._choose(num_ended, now, window, costs)
         room = self._fitting(ages)
         if stagger.num_waves > 1:
-            if any(0 < age < stagger.spacing for age in ages):
+            young = sum(n for age, n in ages.items() if age < stagger.spacing)
+            # A few nonces that came ahead of the rest are not a wave.
+            if young - ages.get(0, 0) > stagger.size / 2:
                 return 0
-            room = min(room, stagger.size - ages.get(0, 0))
+            room = min(room, stagger.size - young)
 
         deadlines = [(close, self._num_turns) for close in closes]
         if (lacking := self._early(stagger, window, costs) - num_ended) > 0:
             deadlines.append((window / 3, self._turns_until(lacking, ages)))
         for end, num_turns in deadlines:
             # Once no wave can end in time, go on at the full rate: the estimate may be
-            # too short, and a challenge lasts for hours.
+            # too short, and some rounds last for hours.
             could_end = any(ages) or self._in_time({}, num_turns, end - now, costs) > 0
             if now < end and could_end:
                 room = min(room, self._in_time(ages, num_turns, end - now, costs))
@@ -105,7 +107,9 @@ class Pacer:
     def _rate(self, stagger: _Stagger, costs: Costs) -> float:
         """Nonces a second, in the long run."""
         shared = stagger.spacing * costs.turn + costs.pause
-        return 1 / (costs.prompt + self._num_turns * costs.step + shared / stagger.size)
+        return 1 / (
+            costs.prompt + self._num_turns * costs.token + shared / stagger.size
+        )
 
     def _early(self, stagger: _Stagger, window: float, costs: Costs) -> float:
         """The nonces that should end in the window's first third."""
@@ -159,6 +163,6 @@ class Pacer:
     def _in_time(self, ages: Ages, num_turns: int, seconds: float, costs: Costs) -> int:
         """The most new nonces with which that many turns take no longer."""
         steps = sum(n * min(num_turns, self._num_turns - a) for a, n in ages.items())
-        turn, step = costs.growth * costs.turn, costs.growth * costs.step
+        turn, step = costs.growth * costs.turn, costs.growth * costs.token
         spare = seconds / _CAUTION - costs.pause - num_turns * turn - steps * step
         return int(spare / (costs.prompt + num_turns * step))

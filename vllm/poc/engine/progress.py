@@ -9,11 +9,16 @@ from vllm.poc.engine.pacing import Pacer
 from vllm.v1.nonce import NonceParams
 from vllm.v1.request import Request
 
+# The round's share of the engine is judged from about this long.
+_RECENT_SECONDS = 10
+_MOST_SLOWDOWN = 100
+
 
 class Progress:
     def __init__(self, num_stages: int) -> None:
         self._num_stages = num_stages
         self._serial, self._start, self._num_ended = -1, math.inf, 0
+        self._recent = self._recent_own = 0.0
         # The times are kept from one round to the next of the same kind.
         self._kind: object = None
         self._times = StepTimes(1, 1, num_stages)
@@ -23,6 +28,7 @@ class Progress:
             return
         if nonce.window.serial > self._serial:
             self._serial, self._start, self._num_ended = nonce.window.serial, now, 0
+            self._recent = self._recent_own = 0.0
         # The API server may have another clock. The quickest nonce tells it best.
         if nonce.window.serial == self._serial:
             self._start = min(self._start, now - nonce.window.elapsed)
@@ -35,8 +41,14 @@ class Progress:
         if nonce.window is not None and nonce.window.serial == self._serial:
             self._num_ended += 1
 
-    def timed(self, load: Load, seconds: float) -> None:
-        self._times.add(load, seconds)
+    def timed(self, load: Load | None, seconds: float) -> None:
+        """A step has ended. It has no `load` if it was other work's."""
+        fading = math.exp(-seconds / _RECENT_SECONDS)
+        self._recent = fading * self._recent + seconds
+        self._recent_own *= fading
+        if load is not None:
+            self._recent_own += seconds
+            self._times.add(load, seconds)
 
     def room(
         self,
@@ -55,5 +67,7 @@ class Progress:
                 min(max(position, nonce.seq_len), nonce.num_positions) - nonce.seq_len
             ] += count
         now += sum(self._times.seconds(load, costs) for load in in_flight)
+        if self._recent_own > 0:
+            costs = costs.times(min(_MOST_SLOWDOWN, self._recent / self._recent_own))
         elapsed = now - self._start
         return pacer.room(ages, self._num_ended, elapsed, nonce.window.closes, costs)

@@ -114,7 +114,8 @@ class PocScheduler(Scheduler):
         num_tokens = output.total_num_scheduled_tokens
         self._step_policy.launched(demand, poc, not num_tokens)
         if num_tokens:
-            load = Load(num_tokens, num_tokens > len(output.num_scheduled_tokens))
+            is_long = num_tokens > len(output.num_scheduled_tokens)
+            load = Load(num_tokens, is_long or bool(output.scheduled_new_reqs))
             launch = _Launch(time.monotonic(), lane, leader, load, demand.contested)
             if launch.is_counted:
                 self._counts["steps"] += 1
@@ -248,10 +249,11 @@ class PocScheduler(Scheduler):
             self._step_policy.charge(launch.lane is not None, seconds)
         if launch.lane is not None:
             self._lanes.charge(launch.lane, seconds)
-        if launch.is_a_rounds:
+        load = None
+        if launch.leader is not None and launch.is_a_rounds:
             self._counts["round_tokens"] += launch.load.num_tokens
-            if launch.leader and launch.leader.chain:
-                self._lanes.ordinary.waves.progress.timed(launch.load, seconds)
+            load = launch.load if launch.leader.chain else None
+        self._lanes.ordinary.waves.progress.timed(load, seconds)
         if launch.is_counted:
             graph = step.cudagraph_stats
             self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1

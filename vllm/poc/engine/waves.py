@@ -99,14 +99,20 @@ class Waves:
         clock: Clock,
     ) -> Lineup:
         """A decode-scheme step. `oldest`, which waited longest, sizes the wave."""
-        entering = list(islice(waiting, self._room(running, oldest, clock)))
+        room = self._room(running, oldest, clock)
+        entering: list[Request] = []
+        # Preempted nonces come first, and their wave has been planned for already.
+        for request in islice(waiting, max(0, self._largest - len(running))):
+            if len(entering) >= room and not request.num_output_tokens:
+                break
+            entering.append(request)
         unfinished = [request for request in running if request.is_prefill_chunk]
         self.is_full &= bool(running)
         if not self.is_full and (entering or unfinished):
             held = [r for r in running if r.num_computed_tokens <= r.num_prompt_tokens]
             num_decoding = len(running) - len(held)
             if unfinished or len(entering) + len(held) >= _WORTH_A_PAUSE * num_decoding:
-                self._free_windows(held)
+                self._free_passed_blocks(held)
                 self._has_new_prompts = True
                 pauses = len(running) > len(unfinished) and not self._will_shrink(held)
                 return Lineup(unfinished, entering, self._step_tokens, pauses)
@@ -119,7 +125,7 @@ class Waves:
             is_tight = self._cache.block_pool.get_num_free_blocks() < needed
             if is_tight and self._will_shrink(running):
                 return Lineup([], [], 0)
-            self._free_windows(running)
+            self._free_passed_blocks(running)
             self._has_new_prompts = False
         return Lineup(
             running, [], min(cdiv(len(running), self._num_stages), self._step_tokens)
@@ -132,7 +138,7 @@ class Waves:
             for r in requests
         )
 
-    def _free_windows(self, held: list[Request]) -> None:
+    def _free_passed_blocks(self, held: list[Request]) -> None:
         """Free the KV blocks that a finished prompt's sliding window has passed.
 
         Upstream would do so only at the nonce's next step, which waits for the other

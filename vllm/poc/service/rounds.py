@@ -14,7 +14,7 @@ from vllm.poc.service.callbacks import RoundFeed
 from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.manager import NonceManager
-from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.metrics import DropReason, Metrics
 from vllm.poc.service.probes import FIRST_SAMPLE
 from vllm.poc.service.schemas import RoundRequest
 from vllm.poc.service.windows import Tally, Windows
@@ -24,6 +24,8 @@ logger = init_logger(__name__)
 _CONFIG_FIELDS = {"node_count", "group_id", "n_groups"}
 # A close always cuts off a step or so. More than this share of the work is a loss.
 _USUAL_LOSS = 0.02
+# Mining goes on from the close to the stop, and the receiver refuses what that gives.
+_USUAL_LATE = 0.25
 
 
 class Round:
@@ -99,7 +101,11 @@ class Round:
         self._metrics.rounds.inc()
         for gauge, value in zip(self._metrics.last_round, earned, strict=True):
             gauge.labels(self.challenge.scheme).set(value)
-        has_lost = drops or earned.num_lost > _USUAL_LOSS * earned.num_delivered
+        has_lost = (
+            earned.num_lost > _USUAL_LOSS * earned.num_delivered
+            or drops.get(DropReason.STOPPED, 0) > _USUAL_LATE * earned.num_delivered
+            or drops.keys() - {DropReason.STOPPED}
+        )
         logger.log(
             logging.WARNING if has_lost else logging.INFO,
             "PoC round's window of %.1f s: %d artifacts delivered, %.2f of them early, "

@@ -9,13 +9,13 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable
 from itertools import count
-from statistics import median, median_high, median_low
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 from vllm.v1.nonce import Window
 
 _NUM_REMEMBERED = 5
-# A shorter round is somebody's test, and one of this many windows is a challenge.
+# A shorter round is somebody's test, and one of this many windows has no such close.
 _SHORTEST_SECONDS, _MOST_WINDOWS = 30.0, 3
 # Lengths within this fraction of each other are of the same kind of window.
 _ALIKE = 0.1
@@ -43,7 +43,8 @@ class Windows:
         middle = median_low(self._lengths), median_high(self._lengths)
         usual = min(middle, key=lambda seconds: abs(seconds - self._first))
         alike = [s for s in self._lengths if abs(s - usual) <= _ALIKE * usual]
-        close = min(*alike, _SOONER * median(alike))
+        # The shortest alone may be a round that was cut short.
+        close = min(max(sorted(alike)[:2]), _SOONER * usual)
         if close > (1 - _ALIKE) * self._first:
             return (close,)
         # If those rounds were only cut short, the next one still has its whole window.
