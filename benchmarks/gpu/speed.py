@@ -4,13 +4,16 @@ A server with CUDA graphs and an eager one hold the card together, so that the r
 all contenders can alternate.
 """
 
+import asyncio
 import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from statistics import median
+from typing import Any, NamedTuple
 
 import pytest
+from yarl import URL
 
 from benchmarks.engine import PROBE
 from benchmarks.timing import interleave, ratios
@@ -19,6 +22,9 @@ from tests.gpu.launch import KeptServer, side_by_side
 from tests.gpu.plugin import Found
 from tests.nullgpu.models import MINIMAX
 from tests.support.checks import NETWORK_DECODE, NETWORK_PREFILL
+from vllm.poc.cli import windows
+from vllm.poc.cli.client import PocClient
+from vllm.poc.cli.recording import Challenge
 
 pytestmark = pytest.mark.gpu(case="engine-speed")
 
@@ -26,6 +32,7 @@ _MAX_LAYERS, _NUM_SEQUENCES, _STEP_TOKENS, _ROUNDS = 4, 256, 32_768, 3
 # A layer's weights and KV cache, and what else a server holds.
 _LAYER_GIB, _OTHER_GIB = 4, 9
 _FLAGS = (
+    "--poc-batch-size=0",
     *("--enable-poc", "--load-format=dummy", "--kv-cache-dtype=fp8"),
     *("--max-model-len=2048", f"--max-num-seqs={_NUM_SEQUENCES}"),
     *(f"--max-num-batched-tokens={_STEP_TOKENS}", "--no-enable-prefix-caching"),
@@ -34,9 +41,12 @@ _GRAPHS = (
     "-cc.prefill_cudagraph_capture_token_sizes=[1024]",
     f"-cc.decode_cudagraph_capture_request_sizes=[1,32,128,{_NUM_SEQUENCES}]",
 )
+# The network's 185 s, shrunk as MiniMax's 62 layers are.
+_WINDOW_SECONDS = 12
 # Dummy weights send all of chat to the same few experts, while the decode scheme visits
 # every one. Upstream's random router gives both the same work.
 _ENV = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
+_ENV["POC_WINDOW"] = str(_WINDOW_SECONDS)
 _OURS = "mining"
 _TARGETS = {"plain prefill": "1.0", "plain decoding": "0.95"}
 
@@ -61,7 +71,8 @@ class Race(NamedTuple):
         mined = server.generate(range(_NUM_SEQUENCES), batch_size=0, **shape)
         assert len(mined) == _NUM_SEQUENCES, "some nonces gave no finite result"
 
-    def run(self, scheme: str, contenders: Contenders, found: Found) -> None:
+    def run(self, scheme: str, contenders: Contenders, found: Found) -> float:
+        """Returns the nonces that a job mines in a second."""
         seconds = interleave(contenders, self.num_rounds)
         for name, values in seconds.items():
             rates = [60 * _NUM_SEQUENCES / value for value in values]
@@ -70,6 +81,19 @@ class Race(NamedTuple):
         for name, theirs in seconds.items():
             title = f"{scheme}: {_OURS} / {name}"
             found.figure(title, ratios(theirs, ours), "x", _TARGETS.get(name, ""))
+        return _NUM_SEQUENCES / median(ours)
+
+    def earn(self, scheme: str, rate: float, found: Found, **shape: Any) -> None:
+        """One real round. What arrives after its window has closed is not paid."""
+        client = PocClient(URL(self.graphs.url), None)
+        challenge = Challenge(self.graphs.model, "block", "key", **shape)
+        window = asyncio.run(windows.measure(client, challenge, _WINDOW_SECONDS))
+        num_paid = len(window.paid)
+        assert num_paid, "no artifact arrived inside the window"
+        found.figure(f"{scheme}: paid nonces", [num_paid], f"in {_WINDOW_SECONDS} s")
+        share = num_paid / (rate * _WINDOW_SECONDS)
+        found.figure(f"{scheme}: paid nonces / {_OURS}", [share], "x")
+        found.figure(f"{scheme}: early share", [window.early_share], "", "0.2")
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +127,8 @@ def time_prefill_scheme(race: Race, found: Found) -> None:
         "mining, eager": partial(mine, race.eager),
         "frozen eager baseline": partial(mine, race.eager, "baseline"),
     }
-    race.run("prefill scheme", contenders, found)
+    rate = race.run("prefill scheme", contenders, found)
+    race.earn("prefill scheme", rate, found, seq_len=seq_len)
 
 
 def time_decode_scheme(race: Race, order: Order, found: Found) -> None:
@@ -115,7 +140,8 @@ def time_decode_scheme(race: Race, order: Order, found: Found) -> None:
         "plain decoding": race.plain(seq_len, steps + 1),
         "mining, eager": partial(mine, race.eager),
     }
-    race.run("decode scheme", contenders, found)
+    rate = race.run("decode scheme", contenders, found)
+    race.earn("decode scheme", rate, found, seq_len=seq_len, max_tokens=steps)
     num_full = race.graphs.metric("vllm:poc_graph_steps_total", graph="full")
     assert num_full >= steps, "the decode steps ran without CUDA graphs"
 

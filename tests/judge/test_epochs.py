@@ -1,5 +1,6 @@
 """Whole epochs between real servers under the profile."""
 
+import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from tests.judge.api_node import Round
 from tests.judge.epoch import USERS_FIELDS, Network
 from tests.judge.ledger import MODEL, Harm, Host
 from tests.support.server import ONE_PROCESS, UNCHECKED, Server
+from vllm.poc.cli import main
 
 pytestmark = pytest.mark.slow
 
@@ -82,3 +84,14 @@ def test_an_epoch_harms_only_the_quantised_peer(servers, round_):
         assert ledger.seen[f"replay passed, {form}"] >= 2 * len(USERS_FIELDS)
         assert ledger.seen[f"preempted, {form}"] >= 6
         assert ledger.seen[f"turned away, {form}"] >= 2
+
+
+@pytest.mark.parametrize(("new", "code"), [("bob", 0), ("cheat", 2)])
+def test_an_operators_command_agrees_with_the_judge(servers, capsys, new, code):
+    flags = ["--network=glm", "--seq-len=32", "--sample=40", "--chats=6", "--json"]
+    flags += ["--chat-tokens=24", "--round", "--duration=2", "--min-ratio=0"]
+    assert main(["versus", servers["ada"].url, servers[new].url, *flags]) == code
+    checks = json.loads(capsys.readouterr().out.splitlines()[-1])["checks"]
+    print(*checks.items(), sep="\n")
+    assert checks.pop("paid_nonces")["passed"]
+    assert [check["passed"] for check in checks.values()] == [code == 0] * 4

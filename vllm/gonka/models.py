@@ -9,6 +9,8 @@ from dataclasses import dataclass
 PREFILL_SEQ_LEN = 1024
 DECODE_LEN = 256
 """The decode scheme's `seq_len`, and its `max_tokens` too."""
+WINDOW_SECONDS = 185
+"""For about this long, a round's artifacts are accepted and paid."""
 SAMPLE_SIZE = 200
 """The nonces that a validator checks of each prover."""
 P_MISMATCH = 0.1

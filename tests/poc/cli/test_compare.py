@@ -165,12 +165,14 @@ def test_wrong_usage_exits_with_1_and_never_with_2(poc, save, args):
 
 
 @pytest.mark.parametrize(
-    "name", ["mine", "validate", "compare", "calibrate", "selftest", "tune", "audit"]
+    "name",
+    ["mine", "validate", "compare", "calibrate", "selftest", "versus", "tune", "audit"],
 )
 def test_every_flag_is_in_the_manual(poc, name):
     run = poc(name, "--help")
     flags = set(re.findall(r"^  (?:-\w[ A-Z]*, )?(--[\w-]+)", run.out, re.MULTILINE))
     manual = (ROOT / "docs/commands.md").read_text()
+    manual += (ROOT / "docs/replay.md").read_text() if name == "audit" else ""
     assert (run.code, "--json" in flags) == (0, True)
     assert [flag for flag in flags - {"--help"} if flag not in manual] == []
 

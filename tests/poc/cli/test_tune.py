@@ -12,19 +12,20 @@ from yarl import URL
 
 from tests.poc.cli.conftest import encoded, unit_vectors
 from tests.support.client import CHALLENGE
+from tests.support.data import ROOT
 from tests.support.oracle import Oracle
 from tests.support.server import ONE_PROCESS, SMALL
 from vllm.config.kernel import validate_moe_backend
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.fork.commands.report import CommandError
-from vllm.poc.cli import candidates, flags, trial
+from vllm.poc.cli import candidates, flags, trial, windows
 from vllm.poc.cli.candidates import Machine, Setting
 from vllm.poc.cli.client import PocClient
-from vllm.poc.cli.recording import Challenge
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
+from vllm.version import __version__
 
-TUNE = ["tune", "model", "--seq-len=24", "--p-mismatch=0.1", "--json"]
+TUNE = ["tune", "model", "--seq-len=24", "--p-mismatch=0.1", "--duration=120", "--json"]
 STATE = Path("vllm-poc-tune/state.json")
 
 
@@ -77,17 +78,20 @@ def machine(node, faulty, monkeypatch):
             raise CommandError("did not start: broken")
         yield PocClient(URL(proxy.url), None)
 
-    async def rate(*_):
+    async def measure(client, challenge, seconds):
         """Each flag multiplies it by its value; `--late` gains only beside `--b`."""
         setting = state.started[-1].flags
         found = 100 * (1.5 if {"--late", "--b"} <= setting.keys() else 1)
         for name in setting.keys() & {"--a", "--b", "--wrong"}:
             found *= float(setting[name][0])
-        return found
+        paid = dict.fromkeys(range(round(found * seconds / 60)), "")
+        return windows.Window(
+            seconds, paid, len(paid) // (9 if "--slow" in setting else 3)
+        )
 
     proxy = faulty(node, fault)
     monkeypatch.setattr(trial, "serving", serving)
-    monkeypatch.setattr(trial, "nonces_per_minute", rate)
+    monkeypatch.setattr(windows, "measure", measure)
     return state
 
 
@@ -217,22 +221,26 @@ def test_a_mistake_is_named_before_any_start(poc, machine, words, cause):
     assert not machine.started
 
 
-def test_a_rate_ends_at_the_last_wave(monkeypatch):
-    """Waves of 100 nonces every 40 s are 150 a minute, whenever the time is up."""
-    clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(trial, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(trial, "_POLL_SECONDS", 0)
+def test_a_setting_that_delivers_late_or_nothing_is_discarded(poc, machine):
+    run = poc(*TUNE, *tries("--slow --a 2", "--a 0"))
+    _, late, empty = run.json["trials"]
+    assert run.json["best"]["paid_nonces"] == 200
+    assert "early share of 0.11" in late["evidence"]
+    assert "delivered nothing in 120 s" in empty["evidence"]
 
-    async def anything(*_, **__):
-        clock.now = 0
 
-    async def status():
-        clock.now += 1
-        return {"stats": {"total_processed": clock.now // 40 * 100}}
-
-    client = SimpleNamespace(submit=anything, call=anything, status=status)
-    for seconds in 10, 79, 120:
-        assert asyncio.run(trial.nonces_per_minute(client, Challenge(), seconds)) == 150
+def test_the_last_releases_state_resumes_with_its_window(poc, machine):
+    STATE.parent.mkdir()
+    stored = json.loads((ROOT / "tests/data/tune-state.json").read_text())
+    stored["subject"]["version"] = __version__
+    STATE.write_text(json.dumps(stored))
+    command = [w for w in TUNE if "duration" not in w] + tries("--broken", "--a 2")
+    run = poc(*command)
+    assert (run.json["duration"], machine.started) == (120, [])
+    assert (run.json["best"]["paid_nonces"], len(run.json["trials"])) == (420, 4)
+    assert "about 420 paid" in run.err
+    poc(*command, "--duration=185").assert_error("duration 120, not 185")
+    assert poc(*command, "--retry").json["best"]["paid_nonces"] == 400
 
 
 @pytest.mark.slow
@@ -253,7 +261,7 @@ def test_real_servers_are_measured_or_discarded(poc, tiny_model, save, monkeypat
     run = poc(*command, "--", *SMALL)
     first, broken, cheap = run.json["trials"]
     assert (run.code, run.json["best"]["args"]) == (0, first["args"]), run.err
-    assert first["nonces_per_minute"] > 0
+    assert first["nonces_per_minute"] == 30 * first["paid_nonces"] > 0
     assert first["evidence"].startswith("0 of 32")
     assert "argument --max-num-seqs" in broken["evidence"]
     assert cheap["evidence"].startswith("fails the reference: 32 of 32")

@@ -8,20 +8,17 @@ from pathlib import Path
 
 from vllm.fork.commands import values
 from vllm.fork.commands.report import CommandError
-from vllm.gonka.models import DECODE_LEN, MODELS, PREFILL_SEQ_LEN
+from vllm.gonka.models import DECODE_LEN, MODELS, PREFILL_SEQ_LEN, WINDOW_SECONDS
 from vllm.poc.cli.recording import DEFAULT_K_DIM
 
 _EXIT_CODES = "Exit status: 0 for a pass, 2 for fraud, 1 for any error."
 
 
-def _server(parser: ArgumentParser) -> None:
+def _server(parser: ArgumentParser, url: bool = True) -> None:
     add = parser.add_argument_group("server").add_argument
-    add(
-        "--url",
-        type=values.server_url,
-        default="http://localhost:8000",
-        help="default: %(default)s",
-    )
+    if url:
+        local = "http://localhost:8000"
+        add("--url", type=values.server_url, default=local, help=f"default: {local}")
     add(
         "--api-key",
         type=values.api_key,
@@ -96,8 +93,7 @@ def _fitness(parser: ArgumentParser) -> None:
         type=values.risk,
         default=0.05,
         metavar="R",
-        help="the highest chance of a vote of fraud that passes the reference; "
-        "default: %(default)s",
+        help="the highest chance of a vote of fraud that passes; default: %(default)s",
     )
 
 
@@ -216,8 +212,30 @@ def _selftest(parser: ArgumentParser) -> None:
     _challenge(parser, from_file=False)
 
 
+def _versus(parser: ArgumentParser) -> None:
+    """Decide on a switch: two servers judge each other, and their pay is compared."""
+    add = parser.add_argument
+    add("old", type=values.server_url, metavar="OLD", help="the engine that you run")
+    add("new", type=values.server_url, metavar="NEW", help="the one to replace it")
+    ratio = values.number(float, 0, 1000, "a number from 0 to 1000")
+    for name, kind, default, metavar, text in [
+        ("--sample", values.count, 1000, "N", "nonces that each validates"),
+        ("--chats", values.count, 42, "N", "answers that each replays"),
+        ("--chat-tokens", values.count, 256, "N", "the most tokens in an answer"),
+        ("--duration", values.seconds, WINDOW_SECONDS, "S", "the window of a round"),
+        ("--min-ratio", ratio, 0.98, "R", "the least paid nonces, new over old"),
+    ]:
+        text += "; default: %(default)s"
+        add(name, type=kind, default=default, metavar=metavar, help=text)
+    _fitness(parser)
+    _round(parser, without="do not compare paid nonces")
+    _server(parser, url=False)
+    _stat_test(parser)
+    _challenge(parser, from_file=False)
+
+
 def _tune(parser: ArgumentParser) -> None:
-    """Find the flags with which this machine mines fastest. Give the server's present
+    """Find the flags with which this machine is paid most. Give the server's present
     flags after `--`."""
     add = parser.add_argument
     add("model", metavar="MODEL")
@@ -239,11 +257,12 @@ def _tune(parser: ArgumentParser) -> None:
     add("--gpus", type=values.count, metavar="N", help="default: all that are visible")
     for name, default, metavar, text in [
         ("--budget", 180, "MINUTES", "stop after this long"),
-        ("--duration", 120, "S", "mine for this long under each setting"),
         ("--start-timeout", 1200, "S", "give up on a start that takes longer"),
     ]:
         text += "; default: %(default)s"
         add(name, type=values.seconds, default=default, metavar=metavar, help=text)
+    text = f"the window of each round; default: an earlier run's, or {WINDOW_SECONDS}"
+    add("--duration", type=values.seconds, metavar="S", help=text)
     add(
         "--state",
         type=Path,
@@ -251,7 +270,8 @@ def _tune(parser: ArgumentParser) -> None:
         metavar="FOLDER",
         help="results and logs, from which a later run resumes; default: %(default)s",
     )
-    add("--retry", action="store_true", help="start settings that failed before again")
+    text = "start settings again that ended in an error, or have only an estimate"
+    add("--retry", action="store_true", help=text)
     _fitness(parser)
     _stat_test(parser)
     _challenge(parser, from_file=False, model=False)
@@ -304,8 +324,8 @@ def parse(argv: list[str]) -> Namespace:
         "vllm poc", description="Proof of Compute from the shell.", epilog=_EXIT_CODES
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    declarations = _mine, _validate, _compare, _calibrate, _selftest, _tune, _audit
-    for add_arguments in declarations:
+    on_files = _mine, _validate, _compare, _calibrate
+    for add_arguments in *on_files, _selftest, _versus, _tune, _audit:
         about = add_arguments.__doc__
         command = commands.add_parser(
             add_arguments.__name__.lstrip("_"),

@@ -83,7 +83,8 @@ class Miner:
         args = self._args
         share = {"node_id": args.node_id, "node_count": args.node_count}
         body = work(self._challenge, args.batch_size) | share
-        async with rounds.running(self._client, body, self.answers, args) as round_:
+        where = args.listen, args.callback_url
+        async with rounds.running(self._client, body, self.answers, *where) as round_:
 
             async def mine(show: Callable[[int], None]) -> None:
                 def on_progress() -> None:

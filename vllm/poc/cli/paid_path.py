@@ -15,8 +15,8 @@ from vllm.fork.commands.client import Reply
 from vllm.fork.commands.report import CommandError
 from vllm.gonka.models import SAMPLE_SIZE
 from vllm.poc.cli import receiver, rounds
+from vllm.poc.cli.checks import Check
 from vllm.poc.cli.client import PocClient, work
-from vllm.poc.cli.preflight import Check
 from vllm.poc.cli.recording import Answers, Challenge
 from vllm.poc.validation import StatTest
 
@@ -34,6 +34,13 @@ def _is_direct(client: PocClient, launch: Reply | None) -> bool:
     return bool(is_same_port) and receiver.is_local(client.url)
 
 
+async def is_in_service(client: PocClient) -> bool:
+    """Then a round would abort chat, and could keep the network's own round out."""
+    launch = await client.launch()
+    aborts_chat = launch is None or rounds.aborts_chat(launch)
+    return aborts_chat and await client.metric(_CHATS_METRIC) > 0
+
+
 async def obstacle(args: Namespace, client: PocClient) -> str | None:
     """Why no round is to be run on this server."""
     if args.no_round or not (args.round or args.reference):
@@ -46,8 +53,7 @@ async def obstacle(args: Namespace, client: PocClient) -> str | None:
         return None
     if not ((launch := await client.launch()) and _is_direct(client, launch)):
         return "the server may be behind a proxy; --round runs one all the same"
-    # In service, a round would abort chat, and could keep the network's own out.
-    if rounds.aborts_chat(launch) and await client.metric(_CHATS_METRIC):
+    if await is_in_service(client):
         return "the server has answered chat, which a round aborts; --round allows that"
     return None
 
@@ -58,8 +64,8 @@ async def check(
     delivered: Answers = {}
     count = args.count * _parallel_size(await client.launch(), "data")
     try:
-        body = work(challenge, None)
-        async with rounds.running(client, body, delivered, args) as round_:
+        body, where = work(challenge, None), (args.listen, args.callback_url)
+        async with rounds.running(client, body, delivered, *where) as round_:
             await round_.watch(count, on_progress=lambda: None)
     except CommandError as error:
         # The fault may as well be in how this command listens.

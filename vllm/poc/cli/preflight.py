@@ -8,16 +8,10 @@ from vllm.fork.commands.client import Reply
 from vllm.fork.commands.report import Rows
 from vllm.poc import hardware
 from vllm.poc.cli import flags, reference, verdicts
+from vllm.poc.cli.checks import Check
 from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.recording import Recording
 from vllm.poc.validation import StatTest
-
-
-@dataclass(frozen=True)
-class Check:
-    passed: bool | None
-    """None is no verdict."""
-    evidence: str
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,12 @@ import os
 import secrets
 import sys
 import time
-from argparse import Namespace
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractContextManager, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
+
+from yarl import URL
 
 from vllm.fork.commands.client import Refused, Reply
 from vllm.fork.commands.report import CommandError, tell
@@ -53,6 +54,8 @@ class Round:
         self._may_be_running = False
         self.num_mined = 0
         self.nonces_per_second = 0.0
+        self.awaits_the_rest = True
+        """Whether what is undelivered at the stop must still arrive."""
 
     def tied(self) -> AbstractContextManager[None]:
         """Inside this block, the round is stopped even if this process is killed."""
@@ -134,13 +137,14 @@ class Round:
     async def finish(self) -> None:
         """Stop the round, and wait for the callback that follows its end."""
         await self._stop()
+        num_due = self.num_mined if self.awaits_the_rest else 0
         with suppress(TimeoutError):
             async with asyncio.timeout(LAST_CALLBACK_SECONDS):
-                while len(self._received) < self.num_mined:  # noqa: ASYNC110
+                while len(self._received) < num_due:  # noqa: ASYNC110
                     await asyncio.sleep(POLL_SECONDS / 10)
         # Wait for the nonces that were mined since the last /status.
         await asyncio.sleep(POLL_SECONDS)
-        if len(self._received) < self.num_mined:
+        if len(self._received) < num_due:
             raise CommandError(
                 f"only {len(self._received)} of {self.num_mined} artifacts arrived: "
                 f"{_UNREACHABLE}"
@@ -149,11 +153,15 @@ class Round:
 
 @asynccontextmanager
 async def running(
-    client: PocClient, body: dict[str, Any], answers: Answers, args: Namespace
+    client: PocClient,
+    body: dict[str, Any],
+    answers: Answers,
+    listen: URL | None,
+    seen_as: URL | None,
 ) -> AsyncIterator[Round]:
     """A round whose artifacts have all been added to `answers` by the block's end."""
     decode = bool(body["params"].get("decode"))
-    async with receiving(answers, decode, args.listen, args.callback_url) as url:
+    async with receiving(answers, decode, listen, seen_as) as url:
         round_ = Round(client, body | {"url": str(url)}, answers)
         with round_.tied():
             try:

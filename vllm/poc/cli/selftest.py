@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from vllm.fork.commands.client import WORK_SECONDS
-from vllm.fork.commands.report import CommandError, Exit, Report, Rows, progress, tell
+from vllm.fork.commands.report import CommandError, Report, progress, tell
 from vllm.poc import artifacts
 from vllm.poc.cli import dtypes, paid_path, preflight, reference, verdicts
+from vllm.poc.cli.checks import Check, all_pass, concluded, rows_of
 from vllm.poc.cli.choice import against_reference, choose
 from vllm.poc.cli.client import CLEAR_GAIN, MAX_JOB_NONCES, PocClient
-from vllm.poc.cli.preflight import Check
 from vllm.poc.cli.recording import Answers, Challenge, Recording, shifted
 from vllm.poc.validation import StatTest, distances
 
@@ -26,8 +26,6 @@ _CHAT_TOKENS = 24
 _CHATS_BESIDE_NONCES = 3
 _FIRST_OPEN_BATCH = 4
 _STEPS_METRIC = "vllm:poc_steps_total"
-_WORDS = {True: "ok", False: "FAILED", None: "no verdict"}
-_EXITS = {True: Exit.PASS, False: Exit.FAIL, None: Exit.ERROR}
 
 
 class SelfTest:
@@ -213,19 +211,6 @@ async def _run_stages(
     return checks, rates
 
 
-def _all_pass(found: list[bool | None]) -> bool | None:
-    if False in found:
-        return False
-    return None if None in found else True
-
-
-def _check_rows(checks: dict[str, Check]) -> Rows:
-    return [
-        (name.replace("_", " "), f"{_WORDS[check.passed]}: {check.evidence}")
-        for name, check in checks.items()
-    ]
-
-
 async def _check_server(
     args: Namespace, client: PocClient, trusted: Recording | None
 ) -> Report:
@@ -269,10 +254,10 @@ async def _check_server(
         "checks": {name: vars(check) for name, check in checks.items()},
         **before.fields,
         "rates": rates,
-        "passed": _all_pass([check.passed for check in checks.values()]),
+        "passed": all_pass([check.passed for check in checks.values()]),
     }
     rows = [("challenge", str(challenge)), ("test", choice.describe(test))]
-    rows += _check_rows(checks)
+    rows += rows_of(checks)
     if trusted and obstacle:
         rows.append(("round", f"not checked: {obstacle}"))
     return Report(fields, [*rows, *before.rows, *map(_rate_row, rates)])
@@ -290,11 +275,9 @@ async def _selftest(args: Namespace) -> Report:
         rows += [("replica", client.name), *report.rows]
     if trusted and (cards := await paid_path.cards(clients)):
         fields["checks"]["cards"] = vars(cards)
-        rows += _check_rows({"cards": cards})
+        rows += rows_of({"cards": cards})
         found.append(cards.passed)
-    passed = _all_pass(found)
-    rows.append(("result", "passed" if passed else _WORDS[passed]))
-    return Report(fields | {"passed": passed}, rows, _EXITS[passed])
+    return concluded(fields, rows, found)
 
 
 def run(args: Namespace) -> Report:

@@ -1,8 +1,8 @@
-"""`vllm poc tune`: search for the server settings that mine fastest.
+"""`vllm poc tune`: search for the server settings that are paid most.
 
 The search is greedy, since one start of a real model takes minutes. Each change is
-tried on top of the best setting so far, and kept if it is faster and its artifacts
-pass. The list is gone through again until no change gains.
+tried on top of the best setting so far, and kept if more of its nonces arrive inside a
+round's window and its artifacts pass. The list is gone through again until none gains.
 """
 
 import asyncio
@@ -21,8 +21,8 @@ from vllm.fork.commands.client import WORK_SECONDS
 from vllm.fork.commands.files import read_text
 from vllm.fork.commands.report import CommandError, Exit, Report, tell
 from vllm.fork.commands.signals import on_signals
-from vllm.gonka.models import SAMPLE_SIZE
-from vllm.poc.cli import candidates, dtypes, flags, reference, trial, writing
+from vllm.gonka.models import SAMPLE_SIZE, WINDOW_SECONDS
+from vllm.poc.cli import candidates, dtypes, flags, reference, trial, windows, writing
 from vllm.poc.cli.candidates import Machine, Setting
 from vllm.poc.cli.choice import against_reference, choose, flagged, network_of
 from vllm.poc.cli.client import PocClient
@@ -31,7 +31,7 @@ from vllm.poc.cli.recording import Answers, Challenge, Recording
 from vllm.version import __version__
 
 MIN_GAIN = 1.02
-"""A smaller speed-up may be noise, and is not worth a change to a working node."""
+"""A smaller gain may be noise, and is not worth a change to a working node."""
 _TUNING = re.compile(r"(VLLM|POC|NCCL|OMP|FLASHINFER|PYTORCH)_\w+")
 _COUNTS = re.compile(r"([\d,]+) of ([\d,]+) \(")
 _STRICTER = {"dist_threshold": min, "p_mismatch": min, "fraud_threshold": max}
@@ -51,12 +51,18 @@ def _variables() -> dict[str, str]:
 class Outcome:
     log: str
     nonces_per_minute: float | None = None
-    """The rate of one replica, or None if the setting is discarded."""
+    """One replica's paid nonces over the window's length, or None if discarded."""
     evidence: str = ""
     is_error: bool = False
     """Whether an error discarded the setting before its artifacts were judged."""
     fraud_chance: float | None = None
     highest_fraud_chance: float | None = None
+    early_share: float | None = None
+
+    @property
+    def is_estimate(self) -> bool:
+        """An earlier release stored the rate of mining, and counted no callbacks."""
+        return self.nonces_per_minute is not None and self.early_share is None
 
     def judged(self, fitness: Fitness) -> "Outcome":
         prefix = {True: "", False: "fails the reference: ", None: "not shown to pass: "}
@@ -153,7 +159,7 @@ class Tuner:
         subject = self.challenge.stated() | vars(self.test)
         subject |= {
             "reference": hashlib.sha256(answers).hexdigest()[:16],
-            "duration": args.duration,
+            "duration": args.duration or WINDOW_SECONDS,
             "device": self.machine.name,
             "version": __version__,
         }
@@ -170,6 +176,9 @@ class Tuner:
             if name in before.keys() - asked
             and _STRICTER[name](before[name], figure) == before[name]
         }
+        if args.duration is None and isinstance(before.get("duration"), int | float):
+            subject["duration"] = before["duration"]
+        self.window: float = subject["duration"]
         self._state.check(self._path, subject | kept)
         if (test := replace(self.test, **kept)) != self.test:
             self.test, self.test_text = test, "that of the earlier run"
@@ -212,12 +221,18 @@ class Tuner:
             self.outcome(setting).nonces_per_minute or 0
         )
 
+    def num_paid(self, setting: Setting) -> int:
+        return round(self.rate(setting) * self.window / 60)
+
     def describe(self, setting: Setting) -> str:
         outcome, replicas = self.outcome(setting), self.num_replicas(setting)
         if outcome.nonces_per_minute is None:
             return f"discarded: {outcome.evidence} ({self._args.state / outcome.log})"
         shared = f" in {replicas} replicas" if replicas > 1 else ""
-        return f"{self.rate(setting):,.0f} nonces a minute{shared}; {outcome.evidence}"
+        paid = f"{self.num_paid(setting):,} paid nonces{shared}"
+        if outcome.is_estimate:
+            return f"about {paid}, by a rate that --retry replaces; {outcome.evidence}"
+        return f"{paid}, early share {outcome.early_share:.2f}; {outcome.evidence}"
 
     async def _measure(self, client: PocClient, log: str) -> Outcome:
         challenge = await client.with_model(replace(self.challenge, model=None))
@@ -241,15 +256,21 @@ class Tuner:
             if len(answers) < self._sample_size:
                 raise CommandError("the model gave no finite result for some nonces")
             outcome = Outcome(log, None, "its artifacts are the reference")
-        rate = await trial.nonces_per_minute(client, challenge, self._args.duration)
+        window = await windows.measure(client, challenge, self.window)
+        if not window.paid:
+            raise CommandError(f"its round delivered nothing in {self.window:g} s")
         if not self._reference.answers:
             self._state.own_reference = answers
-        return replace(outcome, nonces_per_minute=rate)
+        if window.is_late:
+            cause = f"the network votes against a round as late as this: {window}"
+            return Outcome(log, None, cause, early_share=window.early_share)
+        rate = 60 * len(window.paid) / self.window
+        return replace(outcome, nonces_per_minute=rate, early_share=window.early_share)
 
     def _is_worth_another_start(self, known: Outcome) -> bool:
         if known.nonces_per_minute is None and known.highest_fraud_chance is not None:
             return known.highest_fraud_chance <= self._args.max_fraud_chance
-        return known.is_error and self._args.retry
+        return (known.is_error or known.is_estimate) and self._args.retry
 
     async def _try(self, setting: Setting) -> None:
         args, key = self._args, str(setting)
@@ -262,7 +283,11 @@ class Tuner:
             log = f"{hashlib.sha256(key.encode()).hexdigest()[:8]}.log"
             try:
                 async with trial.serving(
-                    args.model, setting, args.state / log, args.start_timeout
+                    args.model,
+                    setting,
+                    args.state / log,
+                    args.start_timeout,
+                    self.window,
                 ) as client:
                     outcome = await self._measure(client, log)
             except CommandError as error:
@@ -307,6 +332,7 @@ def _report(tuner: Tuner, is_complete: bool) -> Report:
         written(setting)
         | vars(tuner.outcome(setting))
         | {"replicas": tuner.num_replicas(setting)}
+        | {"paid_nonces": tuner.num_paid(setting)}
         for setting in tuner.tried.values()
     ]
     rows = [("challenge", str(tuner.challenge)), ("test", tuner.test_text)]
@@ -318,20 +344,21 @@ def _report(tuner: Tuner, is_complete: bool) -> Report:
     if not is_complete:
         rows.append(("unfinished", "run the same command again to go on"))
     fields = {**tuner.challenge.stated(), "trials": trials, "complete": is_complete}
-    fields |= {**vars(tuner.test), "test": tuner.test_text}
+    fields |= {**vars(tuner.test), "test": tuner.test_text, "duration": tuner.window}
     if not (rate := tuner.rate(tuner.best)):
         rows.append(("result", "no setting has passed"))
         return Report(fields | {"best": None}, rows, Exit.ERROR)
 
-    best = written(tuner.best)
+    paid = tuner.num_paid(tuner.best)
+    best = written(tuner.best) | {"nonces_per_minute": rate, "paid_nonces": paid}
     first = tuner.rate(tuner.base)
     gain = f", {rate / first:.2f} times the first setting" if first else ""
     rows += [
-        ("best", f"{rate:,.0f} nonces a minute{gain}"),
+        ("best", f"{paid:,} paid nonces in {tuner.window:g} s{gain}"),
         ('"args"', json.dumps(best["args"])),
         *(("variable", f"{k}={v}") for k, v in best["variables"].items()),
     ]
-    return Report(fields | {"best": best | {"nonces_per_minute": rate}}, rows)
+    return Report(fields | {"best": best}, rows)
 
 
 def run(args: Namespace) -> Report:

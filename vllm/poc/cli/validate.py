@@ -55,7 +55,7 @@ def _merge(replies: list[Reply], test: StatTest) -> dict[str, Any]:
     } | ({"per_nonce": per_nonce} if per_nonce else {})
 
 
-async def _judge(
+async def judge(
     client: PocClient, recording: Recording, nonces: list[int], test: StatTest
 ) -> list[Reply]:
     replies = []
@@ -76,7 +76,7 @@ async def _judge_again(
         "n_mismatch": 0,
         "excluded_nonces": strict["excluded_nonces"],
     }
-    replies = await _judge(client, recording, strict["mismatch_nonces"], test)
+    replies = await judge(client, recording, strict["mismatch_nonces"], test)
     margins = {key: strict[key] for key in strict.keys() & {"per_nonce"}}
     return _merge([matched, *replies], test) | margins
 
@@ -90,10 +90,10 @@ async def _fits_stronger_rng(
         return False
     other = replace(recording, challenge=replace(challenge, poc_stronger_rng=True))
     # A few nonces settle it for most forgeries.
-    few = await _judge(client, other, nonces[: verdicts.NUM_SHOWN], test)
+    few = await judge(client, other, nonces[: verdicts.NUM_SHOWN], test)
     if sum(2 * reply["n_mismatch"] - reply["n_total"] for reply in few) >= 0:
         return False
-    return not _merge(await _judge(client, other, nonces, test), test)["fraud_detected"]
+    return not _merge(await judge(client, other, nonces, test), test)["fraud_detected"]
 
 
 async def _distances(
@@ -131,7 +131,7 @@ async def _validate(args: Namespace, recording: Recording) -> Report:
     models = await client.names_of(challenge.model)
     dtype = await dtypes.of_server(client)
     choice = choose(args, challenge.decode, models, dtype, recording.dtype)
-    replies = await _judge(client, recording, nonces, choice.strict)
+    replies = await judge(client, recording, nonces, choice.strict)
     strict = lenient = _merge(replies, choice.strict)
     if strict["fraud_detected"] and not choice.is_known:
         lenient = await _judge_again(client, recording, strict, choice.lenient)
