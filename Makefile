@@ -3,8 +3,10 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 # More flags for `vllm serve`, such as ARGS="--port 8001", or for the GPU check.
 ARGS ?=
-# A pytest expression that picks cases of the rehearsal, such as CASES=glm.
+# A pytest expression for cases of the rehearsal or of test-hosts, as CASES=glm.
 CASES ?=
+# The network's own image, on which `make image` builds.
+BASE ?=
 # The offline machine's Python, for rehearsing the kit.
 KIT_PYTHON ?= python3.12
 
@@ -19,7 +21,7 @@ PYTEST = $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder \
 export PATH := $(BIN):$(PATH)
 
 .PHONY: install demo serve test test-full test-all gpu-check gpu-kit gpu-kit-rehearsal \
-	gpu-rehearsal lint check-patches pins stock clean
+	gpu-rehearsal test-hosts image lint check-patches pins stock clean
 
 install:
 	@$(PYTHON) -m tools.install $(VENV)
@@ -39,6 +41,19 @@ test-full: install stock
 # Both in one run, which starts the shared servers once.
 test-all: install stock
 	$(PYTEST) -m 'not gpu'
+
+# Ray stays out of the environment, where vLLM would find it in every test. In a user
+# namespace the tests need no root.
+test-hosts: install build/ray
+	unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/pytest --verbose -m slow -k "$(CASES)" \
+		tests/hosts/test_two_hosts.py tests/hosts/other_ways.py
+
+build/ray:
+	$(BIN)/pip install --quiet --no-deps --target $@ ray==2.60.0 msgpack==1.2.4
+
+image:
+	@deploy/build.sh "$(BASE)" $(ARGS)
 
 gpu-check: install
 	$(BIN)/python -m benchmarks.gpu $(ARGS)

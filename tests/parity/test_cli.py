@@ -11,7 +11,7 @@ import pytest
 from tests.support.data import ROOT
 from tests.support.processes import is_alive
 from tests.support.receiver import wait_until
-from tests.support.server import _SHARED_CORES, ONE_PROCESS, SMALL, Server, free_port
+from tests.support.server import ONE_PROCESS, SHARED_CORES, SMALL, Server, free_port
 from vllm.fork.commands.report import CommandError, Exit
 from vllm.parity import cli, installs, prompts
 from vllm.parity.compare import Answer, compare
@@ -99,7 +99,7 @@ def test_the_table_shows_a_near_tie_which_passes_only_if_allowed(
 @pytest.mark.slow
 def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
     for name, value in (
-        ONE_PROCESS | _SHARED_CORES | {"GLOO_SOCKET_IFNAME": "lo"}
+        ONE_PROCESS | SHARED_CORES | {"GLOO_SOCKET_IFNAME": "lo"}
     ).items():
         monkeypatch.setenv(name, value)
     events, serving = [], installs.serving

@@ -25,7 +25,8 @@ class Post:
 
 
 class Receiver:
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
+        self.host = host
         self.posts = []
         self.status = 200
         self.reply_headers = {}
@@ -35,7 +36,7 @@ class Receiver:
 
     @property
     def url(self):
-        return f"http://127.0.0.1:{self.port}"
+        return f"http://{self.host}:{self.port}"
 
     def accepted(self, name):
         return [p.body for p in self.posts if p.status == 200 and p.path.endswith(name)]
@@ -71,7 +72,7 @@ class Receiver:
             def handle_error(self, *args):
                 pass  # The sender may have given up on a stalled reply.
 
-        self._server = Server(("127.0.0.1", self.port), Handler)
+        self._server = Server((self.host, self.port), Handler)
         self.port = self._server.server_port
         threading.Thread(
             target=self._server.serve_forever, args=[0.01], daemon=True

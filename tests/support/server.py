@@ -35,7 +35,7 @@ ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # For several ranks: its processes are forked, and so need not import vLLM again.
 FORKED = {"TESTS_FORK": "1"}
 # Upstream would bind each rank to cores of its own, and two are too few for that.
-_SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
 
 
 class ServerExited(Exception):
@@ -75,7 +75,7 @@ class Server(Client):
             "PATH": f"{bin_dir}{os.pathsep}{os.environ['PATH']}",
             "VLLM_LOG_STATS_INTERVAL": "1",
             "GLOO_SOCKET_IFNAME": "lo",
-            **(_SHARED_CORES if shared_cores else {}),
+            **(SHARED_CORES if shared_cores else {}),
             **(env or {}),
         }
         self.log_path = Path(self._folder.name, "log")

@@ -1,0 +1,1 @@
+"""One model over two hosts, which are Linux namespaces on this machine."""
