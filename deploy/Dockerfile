@@ -1,6 +1,4 @@
-# The network's node image with this fork beside its own engine. From the checkout:
-#
-#   docker build -f deploy/Dockerfile --build-arg BASE_IMAGE="$BASE" -t mlnode-poc:VERSION .
+# The network's node image with this fork beside its own engine. `make image` builds it.
 ARG BASE_IMAGE
 FROM ${BASE_IMAGE}
 
@@ -12,6 +10,8 @@ RUN apt-get update \
 
 # The system's Python, and not the node manager's environment.
 ARG PYTHON=/usr/bin/python3.12
+# The build is not sent the repository, so it cannot ask git.
+ARG POC_BUILD_COMMIT
 RUN --mount=type=bind,target=/src,readwrite \
     --mount=type=cache,target=/root/.cache \
     UV_LINK_MODE=copy /src/deploy/install.sh /opt/vllm-poc

@@ -5,6 +5,7 @@ import contextlib
 import os
 import platform
 import shutil
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass
@@ -121,8 +122,21 @@ class Flavour:
                 add_sm120_kernels(tree / "vllm")
             with (tree / "vllm/_version.py").open("a") as file:
                 file.write(f"\n__version__ = version = {self.version!r}\n")
+            if not self.stock:
+                note_commit(tree / "vllm")
             shutil.rmtree(tree / "csrc")
             shutil.copytree(tree, destination, dirs_exist_ok=True)
+
+
+def note_commit(package: Path) -> None:
+    """The server's metrics name it. Many commits share one version."""
+    commit = os.environ.get("POC_BUILD_COMMIT", "")
+    # Without its own repository, git would describe one that the folder lies in.
+    if not commit and (ROOT / ".git").exists():
+        command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
+        found = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+        commit = found.stdout.strip()
+    (package / "fork/COMMIT").write_text(commit or "unknown")
 
 
 def add_sm120_kernels(package: Path) -> None:

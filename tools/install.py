@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tools import indexes
 from tools.common import ROOT, BuildError, fingerprint, run
-from tools.distribution import Flavour
+from tools.distribution import Flavour, note_commit
 
 
 def _say(message: str) -> None:
@@ -80,6 +80,8 @@ def _link(flavour: Flavour) -> None:
         (site / path).symlink_to(ROOT / path)
         # The wheel's bytecode is stale for the link, which has another time stamp.
         compileall.compile_file(site / path, quiet=2)
+    if not flavour.stock:
+        note_commit(site / "vllm")
 
 
 def _build_inputs() -> list[Path]:

@@ -6,6 +6,8 @@ import shlex
 import shutil
 import sys
 import sysconfig
+import time
+from pathlib import Path
 
 import pytest
 
@@ -19,7 +21,23 @@ DOCKERFILE = (DEPLOY / "Dockerfile").read_text().replace("\\\n", "")
 def test_the_dockerfile_and_its_script_pass_their_linters():
     env = os.environ | {"PATH": f"{sysconfig.get_path('scripts')}:{os.environ['PATH']}"}
     run("hadolint", DEPLOY / "Dockerfile", env=env)
-    run("shellcheck", DEPLOY / "install.sh", env=env)
+    run("shellcheck", *DEPLOY.glob("*.sh"), env=env)
+
+
+def test_each_build_has_a_tag_of_its_own_that_names_its_version(tmp_path):
+    (tmp_path / "docker").write_text(f'#!/bin/sh\necho "$@" | tee {tmp_path}/words\n')
+    (tmp_path / "docker").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    command = "make", "--no-print-directory", "image", "BASE=base:1", "ARGS=--pull"
+    first = run(*command, cwd=ROOT, env=env)
+    time.sleep(1)
+    [tag] = run(*command, cwd=ROOT, env=env).splitlines()
+    assert tag != first.strip()
+    words = (tmp_path / "words").read_text()
+    commit = re.search(r"POC_BUILD_COMMIT=(\S+)", words)[1]
+    assert tag.startswith(f"mlnode-poc:{PIN.version}-poc.{PIN.revision}-{commit}-")
+    assert re.fullmatch(r"[\w-]+:\w[\w.-]{,127}", tag)
+    assert all(w in words for w in ("BASE_IMAGE=base:1", f"--tag {tag} --pull ."))
 
 
 def copy_context(folder):
@@ -43,6 +61,7 @@ def test_the_script_installs_what_the_images_variables_start(tmp_path, request):
         "CUDACXX": "none",
         "UV_COMPILE_BYTECODE": "0",
         "PYTHON": sys.executable,
+        "POC_BUILD_COMMIT": "abc1234",
     }
     env.pop("VLLM_TARGET_DEVICE", None)  # As in a build, which has no GPU either.
     output = run(f"{tmp_path}{script}", f"{tmp_path}{prefix}", "--dry-run", env=env)
@@ -63,3 +82,4 @@ def test_the_script_installs_what_the_images_variables_start(tmp_path, request):
     version, has_profile, location = output.splitlines()[-1].split()
     assert (version, has_profile) == (f"{PIN.version}+poc.{PIN.revision}", "True")
     assert location.startswith(f"{tmp_path}{prefix}/")
+    assert Path(location).with_name("fork").joinpath("COMMIT").read_text() == "abc1234"

@@ -99,11 +99,13 @@ def test_pip_installs_a_git_url_that_mines(tmp_path, tiny_model, receiver):
     ]
     for args in (["init"], ["add", "."], ["commit", "-m", "Snapshot"]):
         run(*git, *args, cwd=repository)
+    commit = run("git", "rev-parse", "--short", "HEAD", cwd=repository).strip()
     bin_dir = install(f"git+{repository.as_uri()}", tmp_path)
     shutil.rmtree(repository)
     model, env = tiny_model("llama"), ONE_PROCESS | {"VLLM_ENABLE_POC": "1"}
     with Server(model, env=env, bin_dir=bin_dir) as server:
         checks.assert_mines_beside_chat(server, Oracle(model), receiver)
+        assert server.metric("vllm:poc_build_info", commit=commit) == 1
 
 
 def test_the_stock_baseline_holds_nothing_of_poc():

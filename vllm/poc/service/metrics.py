@@ -86,6 +86,13 @@ class Metrics:
             "artifacts_delivered", "Artifacts a receiver accepted."
         )
         self.dropped = counter("artifacts_dropped", "Artifacts given up on.", "reason")
+        self.mining = gauge("mining", "1 while a round of this scheme runs.", "scheme")
+        faults = counter("round_faults", "Rounds refused, or failed midway.", "fault")
+        self.rounds_refused = faults.labels("refused")
+        self.rounds_failed = faults.labels("failed")
+        self.build = gauge(
+            "build_info", "Always 1.", "version", "commit", "model", "cards"
+        )
         # Creating each label now lets alerts see zeros rather than missing series.
         for labels in product(Scheme, ("paths", "round"), ("passed", "failed")):
             self.self_checks.labels(*labels)

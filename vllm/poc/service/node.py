@@ -224,7 +224,16 @@ class Node:
                 list(self._engine.output_processor.external_req_ids)
             )
 
+    def note_refusal(self, body: RoundRequest | None, error: PocError) -> None:
+        """Nothing is lost if the caller only repeats the round that is running."""
+        running = self._round.config() if self._round else {}
+        if not (body and body.identifiers().items() <= running.items()):
+            self._metrics.rounds_refused.inc()
+            logger.warning("PoC round refused: %.500r", error.detail)
+
     def _on_round_end(self, ended: Round, num_non_finite_before: int) -> None:
+        if not ended.task.cancelled() and ended.task.exception():
+            self._metrics.rounds_failed.inc()
         if self._round is ended:
             self._set_round(None)
         if self._checks_itself:
@@ -236,6 +245,9 @@ class Node:
     def _set_round(self, current: Round | None) -> None:
         self._round = current
         self._metrics.round_active.set(current is not None)
+        for scheme in Scheme:
+            is_mined = current is not None and current.challenge.scheme == scheme
+            self._metrics.mining.labels(scheme).set(is_mined)
         self._access.set(State.ROUND, current is not None)
         owns_engine = current is not None and self._config.priority == "poc"
         self._access.set(State.ROUND_OWNS_ENGINE, owns_engine, round_notice())

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from vllm.entrypoints.serve.utils.api_utils import with_cancellation
 from vllm.fork.bodies import JsonBody
 from vllm.fork.conventions import conventions
-from vllm.poc.service import launch
+from vllm.poc.service import build, launch
 from vllm.poc.service.errors import PocError, refusing
 from vllm.poc.service.jobs import Job
 from vllm.poc.service.metrics import Metrics
@@ -29,7 +29,9 @@ _ROUND, _JOB = RoundRequest.reader(), GenerateRequest.reader()
 async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
     engine = app.state.engine_client
     names = [path.name for path in app.state.openai_serving_models.base_model_paths]
-    node = app.state.poc = Node(engine, names, Metrics(), app.state.args.model)
+    metrics = Metrics()
+    metrics.build.labels(**build.labels(engine.vllm_config, names[0])).set(1)
+    node = app.state.poc = Node(engine, names, metrics, app.state.args.model)
     try:
         await node.start()
         yield
@@ -56,8 +58,13 @@ async def _read(request: Request, body: JsonBody[BodyT]) -> BodyT:
 @router.post("/init/generate", openapi_extra=_ROUND.openapi)
 async def init_generate(request: Request) -> dict[str, Any]:
     """Start a round, which mines until /stop."""
-    num_stops = _node(request).num_stops
-    await _node(request).start_round(await _read(request, _ROUND), num_stops)
+    num_stops, body = _node(request).num_stops, None
+    try:
+        body = await _read(request, _ROUND)
+        await _node(request).start_round(body, num_stops)
+    except PocError as error:
+        _node(request).note_refusal(body, error)
+        raise
     return {"status": "OK", "pow_status": {"status": "GENERATING"}}
 
 
