@@ -7,18 +7,16 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import count, product
+from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 import aiohttp
-import numpy as np
 import psutil
 
 from benchmarks.engine import PROBE
 from benchmarks.timing import interleave, ratios, report, report_mean
-from tests.perturb.client import put_recipe, recipe_of
 from tests.support import tiny_models
 from tests.support.data import SMOLLM2
 from tests.support.server import INSPECTED, ONE_PROCESS, Server
@@ -28,8 +26,6 @@ PROMPT_TOKENS, MAX_TOKENS = 4, 8
 MEMBERS = ["--enable-perturb", f"--perturb-members={NUM_MEMBERS}"]
 # The size of a generation, and of its step, that es-at-scale has by default.
 NUM_TERMS, STEP = 30, 5e-4
-SIGMAS = (1e-4, 3e-4, 1e-3, 5e-3)
-TEXTS = ["Peru: Lima", "Two and two is four", "Water is wet", "def f(x):"]
 
 
 def ask_all(server: Server, bodies: Iterator[dict[str, Any]], at_once: int) -> None:
@@ -43,14 +39,6 @@ def ask_all(server: Server, bodies: Iterator[dict[str, Any]], at_once: int) -> N
             await asyncio.gather(*(client(session) for _ in range(at_once)))
 
     asyncio.run(clients())
-
-
-def _compare(title: str, gains: np.ndarray, exact: np.ndarray) -> None:
-    cells = (
-        f"{np.corrcoef(ours, true)[0, 1]:9.3f}{np.mean((ours - true) ** 2) ** 0.5:7.3f}"
-        for ours, true in zip(gains, exact, strict=True)
-    )
-    print(f"{title:<28}" + "".join(cells), flush=True)
 
 
 class Benchmark:
@@ -68,6 +56,14 @@ class Benchmark:
         return Server(
             self.args.model, command=command, env=INSPECTED, shared_cores=False
         )
+
+    @contextmanager
+    def tiny_server(self, *flags: str) -> Iterator[Server]:
+        with tempfile.TemporaryDirectory() as folder:
+            model = tiny_models.save("qwen3", Path(folder, "model"))
+            env = INSPECTED | ONE_PROCESS
+            with Server(model, *flags, *self.server_args, env=env) as server:
+                yield server
 
     def member(self) -> str:
         return f"base@seed={next(self.seeds)},sigma=0.001"
@@ -138,29 +134,25 @@ class Benchmark:
             "The two servers' artifacts are equal:", artifacts[plain] == artifacts[ours]
         )
 
-    def commit(self) -> None:
-        """The time of a commit, and of resuming a run from its recipe."""
-        with self.server("--enable-perturb", "--enforce-eager") as server:
-            start = recipe_of(server)
+    def version(self) -> None:
+        """Reading it while a long answer is being made, which a switch waits for."""
+        with self.tiny_server(*MEMBERS) as server:
+            self._version(server)
 
-            def commit(**fields: int) -> Callable[[], object]:
-                return lambda: server.ok(
-                    "/commit", {"terms": self.generation(**fields)}
-                )
-
-            cases = {"rank 1": commit(rank=1), "full rank": commit()}
+    def _version(self, server: Server) -> None:
+        body = server.completion(self.prompt(PROMPT_TOKENS), 900, stream=True)
+        cases: dict[str, Callable[[], object]] = {
+            "the version": lambda: server.get("/perturbation/version").json(),
+            "an empty commit": lambda: server.ok("/commit", {"terms": []}),
+            "upstream's /weight_info": lambda: server.get("/weight_info").json(),
+        }
+        with server.post("/v1/completions", body, stream=True) as stream:
+            next(lines := stream.iter_lines())
             seconds = interleave(cases, self.args.rounds)
-            print(f"A commit of {NUM_TERMS} terms in {start['dtype']}")
-            for name, values in seconds.items():
-                report(name, values, "s")
-            report("speed-up", ratios(seconds["full rank"], seconds["rank 1"]), "x")
-            report("rolling back", [put_recipe(server, start)["seconds"]], "s")
-            size = self.args.generations
-            run = [{"commit": self.generation(rank=1)} for _ in range(size)]
-            resumed = put_recipe(
-                server, start | {"stored": run, "weight_version": None}
-            )
-            report(f"resuming {size} generations", [resumed["seconds"]], "s")
+            assert server.metric("vllm:num_requests_running") == 1
+            lines.close()
+        for name, values in seconds.items():
+            report(name, [1e3 * value for value in values], "ms")
 
     def kept(self) -> None:
         """The share of its update that one layer keeps in bfloat16."""
@@ -186,50 +178,11 @@ class Benchmark:
                 report(f"{kind}: kept", [100 * kept], "%", "99")
                 report(f"{kind}: error", [error], "updates")
 
-    def precision(self) -> None:
-        """How well a narrow dtype tells the better of two opposite members."""
-        flags = [*MEMBERS, "--enforce-eager"]
-        extension = "--worker-extension-cls=benchmarks.member_rounding.MemberRounding"
-        print(f"{self.args.pairs} pairs: correlation with float32, and the rms error")
-        print(f"{'sigma':<28}" + "".join(f"{sigma:>16g}" for sigma in SIGMAS))
-        with self.server(*flags, "--dtype=float32", extension) as server:
-            exact = self._gains(server)
-            sizes = np.sqrt(np.mean(exact**2, 1))
-            print(f"{'rms in float32':<28}" + "".join(f"{s:16.4f}" for s in sizes))
-            server.rpc("round_members_alone")
-            _compare("the members' rounding alone", self._gains(server), exact)
-        wide_head = '--hf-overrides={"head_dtype": "float32"}'
-        for title, more in {
-            "bfloat16": ["--dtype=bfloat16"],
-            "bfloat16, float32 head": ["--dtype=bfloat16", wide_head],
-            "float16": ["--dtype=float16"],
-        }.items():
-            with self.server(*flags, *more) as server:
-                _compare(title, self._gains(server), exact)
-
-    def _gains(self, server: Server) -> np.ndarray:
-        """For each sigma and seed, a text's logprob less that under opposite noise."""
-
-        def score(trial: tuple[float, int, str]) -> float:
-            sigma, seed, sign = trial
-            member = f"base@seed={seed},sigma={sigma}{sign}"
-            text = TEXTS[seed % len(TEXTS)]
-            body = server.completion(text, 0, model=member, echo=True, logprobs=0)
-            [choice] = server.ok("/v1/completions", body)["choices"]
-            return sum(choice["logprobs"]["token_logprobs"][1:])
-
-        trials = product(SIGMAS, range(self.args.pairs), ("", ",negate"))
-        with ThreadPoolExecutor(NUM_MEMBERS) as pool:
-            scores = np.reshape(list(pool.map(score, trials)), (len(SIGMAS), -1, 2))
-        return scores[..., 0] - scores[..., 1]
-
     def memory(self) -> None:
         """Each member is asked once, with a prompt that fills a block of the cache."""
         flags = [*MEMBERS, f"--max-num-seqs={NUM_MEMBERS}", "--block-size=32"]
-        with tempfile.TemporaryDirectory() as folder:
-            model = tiny_models.save("qwen3", Path(folder, "model"))
-            with Server(model, *flags, *self.server_args, env=ONE_PROCESS) as server:
-                self._memory(server)
+        with self.tiny_server(*flags) as server:
+            self._memory(server)
 
     def _memory(self, server: Server) -> None:
         root, size = psutil.Process(server.process.pid), self.args.members // 10
@@ -252,13 +205,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, epilog="Other flags go to vllm serve.", allow_abbrev=False
     )
-    parser.add_argument(
-        "what", choices=["speed", "commit", "kept", "precision", "memory"]
-    )
+    parser.add_argument("what", choices=["speed", "version", "kept", "memory"])
     parser.add_argument("--model", default=SMOLLM2["model"])
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--generations", type=int, default=100)
-    parser.add_argument("--pairs", type=int, default=64, help="For precision.")
+    parser.add_argument("--generations", type=int, default=100, help="For kept.")
     parser.add_argument("--members", type=int, default=100_000, help="For memory.")
     args, server_args = parser.parse_known_args()
     getattr(Benchmark(args, server_args), args.what)()

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <type_traits>
 #include <vector>
 
 #include "kernels.h"
@@ -12,6 +13,7 @@ namespace {
 
 constexpr int64_t kGroup = 128;  // Signs per Philox counter.
 constexpr uint32_t kFirstStream = 1 << 30;
+constexpr uint32_t kGolden = 0x9E3779B9;
 constexpr int64_t kMinRowsForThreads = 8;
 
 // For each byte, the sign bit of a float in the lanes whose bit is set.
@@ -85,13 +87,24 @@ float dot(const typename Dtype::Stored* x, int64_t count, const Signs& signs) {
   return total;
 }
 
+// One of `total`'s two neighbours in Dtype, by chance. A NaN's dropped bits are empty here.
+template <typename Dtype>
+__m256 dithered(__m256 total, __m256 before, uint32_t place) {
+  if constexpr (std::is_same_v<Dtype, Float32>) return total;
+  using Words = uint32_t __attribute__((vector_size(32)));
+  constexpr int kDropped = std::is_same_v<Dtype, BFloat16> ? 16 : 13;
+  const Words words = (Words(before) + Words{0, 1, 2, 3, 4, 5, 6, 7} + place) * kGolden;
+  return __m256((Words(total) + (words >> (32 - kDropped))) >> kDropped << kDropped);
+}
+
 // Adds each component's step times its signs, and rounds once.
 template <typename Dtype>
 void spread(typename Dtype::Stored* y, int64_t count, const Signs* signs,
-            std::span<const float> steps) {
-  const auto moved = [&](__m256 total, int64_t at) {
+            std::span<const float> steps, uint32_t salt) {
+  const auto moved = [&](__m256 before, int64_t at) {
+    __m256 total = before;
     for (size_t j = 0; j < steps.size(); ++j) total += signs[j].times(_mm256_set1_ps(steps[j]), at);
-    return total;
+    return dithered<Dtype>(total, before, salt + uint32_t(at));
   };
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) Dtype::store(y + at, moved(Dtype::load(y + at), at));
@@ -138,7 +151,8 @@ void add_members(typename Dtype::Stored* y, const typename Dtype::Stored* x,
           down[first + j].make({token.seed, j}, s.name, s.side, s.out_index, s.out_count);
           steps[j] = scale * dot<Dtype>(input, s.in_count, across[first + j]);
         }
-        spread<Dtype>(y + row * rows.y_stride + s.out_at, s.out_count, &down[first], steps);
+        const uint32_t salt = uint32_t(token.seed) + uint32_t(s.name) + uint32_t(s.out_index);
+        spread<Dtype>(y + row * rows.y_stride + s.out_at, s.out_count, &down[first], steps, salt);
       }
     }
   }

@@ -31,8 +31,8 @@ TERMS = [
 INPUTS = torch.randn(3, 256, generator=torch.Generator().manual_seed(0))
 
 
-def with_members(folder, dtype="float32"):
-    loaded = Loaded(folder, dtype, members=2, rank=2)
+def with_members(folder, dtype="float32", **flags):
+    loaded = Loaded(folder, dtype, flags, members=2, rank=2)
     with set_current_vllm_config(loaded.config):
         return loaded, MemberManager(loaded.model, loaded.config)
 
@@ -119,7 +119,26 @@ def test_over_fp8_the_noise_is_in_real_units_and_is_not_quantised(tiny_model, tm
             ]
         )
         wanted = plain.double() + noise @ row.double()
-        torch.testing.assert_close(ours.double(), wanted, rtol=2**-8, atol=1e-6)
+        # It is one of the sum's two neighbours in bfloat16.
+        step = 2.0 ** (wanted.abs().log2().floor() - 7)
+        assert ((ours - wanted).abs() <= step + 1e-6).all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "dtype"),
+    [
+        ({}, torch.float32),
+        ({"enable_replay": True}, torch.bfloat16),
+        ({"hf_overrides": {"head_dtype": "model"}}, torch.bfloat16),
+    ],
+)
+def test_logits_are_float32_unless_they_vote_or_the_user_chose(
+    tiny_model, flags, dtype
+):
+    model = with_members(tiny_model("qwen3"), "bfloat16", **flags)[0].model
+    logits = model.compute_logits(x := INPUTS.bfloat16())
+    exact = x.double() @ model.lm_head.weight.double().t()
+    torch.testing.assert_close(logits, exact[:, : logits.shape[1]].to(dtype))
 
 
 def test_what_members_cannot_follow_is_refused(tiny_model):

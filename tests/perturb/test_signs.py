@@ -79,6 +79,8 @@ def test_members_match_their_twin(dtype, layer, seed, rank, kind):
     KERNELS.add_members(ours[:, 3:], *arguments)
     sign_twins.add_members(twin[:, 3:], *arguments)
     torch.testing.assert_close(ours, twin, rtol=torch.finfo(dtype).eps, atol=3e-5)
+    if dtype != torch.float32:  # They draw the same chances.
+        assert (ours != twin).sum() <= 2 + (ours != wide).sum() // 50
     assert torch.equal(ours[2 * top_k : 3 * top_k], wide[2 * top_k : 3 * top_k])
     assert torch.equal(ours[:, :3], wide[:, :3])
 
@@ -91,6 +93,22 @@ def test_a_member_is_its_merged_matrix_on_either_side():
         KERNELS.add_members(y, x, segment_table([[segment]], 130, 70), tokens, 4)
         expected = low_rank.noise(NAME, shape, [term]).float()
         assert torch.equal(y, expected if side else expected.t())
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_noise_below_half_a_step_is_kept_on_average(dtype):
+    """In each row, and in each column over the members."""
+    step, seeds = torch.finfo(dtype).eps, range(256)
+    y, x = torch.full((256, 256), -1.5, dtype=dtype), torch.ones(256, 1, dtype=dtype)
+    table = segment_table([[Segment(KEY, 0, 0, 1, 0, 0, 256, 0)]], 256, 1)
+    tokens = torch.tensor([token_row(seed, step / 4, 1) for seed in seeds])
+    KERNELS.add_members(y, x, table, tokens, 1)
+    terms = ({"seed": seed, "sigma": step / 4, "rank": 1} for seed in seeds)
+    intended = torch.cat([low_rank.noise(NAME, (256, 1), [t]).t() for t in terms])
+    kept = (y.double() + 1.5) / intended
+    assert set(kept.unique().tolist()) == {0, 4}
+    assert abs(kept.mean() - 1) < 0.03
+    assert max((kept.mean(side) - 1).abs().max() for side in (0, 1)) < 0.4
 
 
 def test_nan_stays_nan_and_in_its_own_row():

@@ -10,7 +10,13 @@ import triton.language as tl
 
 from vllm.perturb.kernels import sign_twins
 from vllm.perturb.kernels.segments import Segment
-from vllm.perturb.kernels.triton_kernels import FORMATS, _as_float, _narrow, _widen
+from vllm.perturb.kernels.triton_kernels import (
+    FORMATS,
+    _as_bits,
+    _as_float,
+    _narrow,
+    _widen,
+)
 
 OPTIONS = {"num_warps": 4}
 # The interpreter pays for each program, whatever its size.
@@ -19,6 +25,7 @@ GROUPS_PER_STEP = 4 if triton.knobs.runtime.interpret else 8
 
 _GROUP = tl.constexpr(sign_twins.GROUP)
 _FIRST_STREAM = tl.constexpr(sign_twins.FIRST_STREAM)
+_GOLDEN = tl.constexpr(sign_twins.GOLDEN)
 _SEGMENT_FIELDS = tl.constexpr(len(Segment._fields))
 
 
@@ -68,6 +75,15 @@ def signs_kernel(
     at = (group * _GROUP - index)[:, None] + tl.arange(0, GROUPS * _GROUP)[None, :]
     inside = is_key[:, None] & (at >= 0) & (at < count)
     tl.store(out + key[:, None] * count + at, tl.where(negative, -1.0, 1.0), inside)
+
+
+@triton.jit
+def _dithered(
+    total: tl.tensor, before: tl.tensor, places: tl.tensor, DROPPED: tl.constexpr
+) -> tl.tensor:
+    words = (_as_bits(before).to(tl.uint32) + places) * _GOLDEN
+    bits = _as_bits(total) + (words >> (32 - DROPPED)).to(tl.int32)
+    return _as_float(bits >> DROPPED << DROPPED)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -141,14 +157,19 @@ def members_kernel(
     while done < end:
         at = (done - skipped)[:, None] + lanes
         inside = (at >= 0) & (at < count[:, None])
-        total = _widen(tl.load(start[:, None] + at, inside, 0), FORMAT)
+        before = _widen(tl.load(start[:, None] + at, inside, 0), FORMAT)
+        total = before
         group = (index + done) // _GROUP
         for j in range(RANK):
             negative = _is_negative(seed, name, 2 * j + side, group, GROUPS)
             step = tl.sum(tl.where(components == j, dots, 0.0), 1)[:, None]
             total += tl.where(negative, -step, step)
         # Rounding a GPU's NaN by hand would carry into the sign and give a zero.
-        stored = tl.where(total == total, _narrow(total, FORMAT), -1)
+        is_number = total == total
+        if FORMAT != "fp32":
+            places = (seed + name + index).to(tl.uint32)[:, None] + at.to(tl.uint32)
+            total = _dithered(total, before, places, 16 if FORMAT == "bf16" else 13)
+        stored = tl.where(is_number, _narrow(total, FORMAT), -1)
         tl.store(start[:, None] + at, stored, inside)
         done += GROUPS * _GROUP
 

@@ -14,6 +14,9 @@ ROWS, COLUMNS = 0, 1
 """The sides of a checkpoint's matrix. Each has signs of its own."""
 FIRST_STREAM = 1 << 30
 """Keeps these counters apart from those of full-rank noise."""
+DROPPED_BITS = {torch.float32: 0, torch.float16: 13, torch.bfloat16: 16}
+"""Those of a float32 that each dtype lacks."""
+GOLDEN = 0x9E3779B9  # 2**32 over the golden ratio, whose multiples spread evenly.
 
 
 def signs(
@@ -27,6 +30,20 @@ def signs(
     words = torch.stack(philox(seeds, streams << 32 | groups, name), -1)
     bits = words.unsqueeze(-1) >> torch.arange(32, device=keys.device) & 1
     return 1 - 2 * bits.flatten(1)[:, skipped : skipped + count].float()
+
+
+def _add_dithered(out: torch.Tensor, noise: torch.Tensor, salt: int) -> None:
+    """Round each sum up with a chance equal to its share of the way to the next step.
+
+    The layer has rounded `out` already, so rounding to nearest would drop all noise
+    below half a step. The chance is a hash, in which the row's place has no part.
+    """
+    before, dropped = out.float(), DROPPED_BITS[out.dtype]
+    total = before + noise
+    places = salt % 2**32 + torch.arange(len(out), device=out.device)
+    words = (before.view(torch.int32) + places) * GOLDEN & 0xFFFFFFFF
+    bits = total.view(torch.int32) + (words >> 32 - dropped).int() & -(1 << dropped)
+    out.copy_(torch.where(total.isnan(), total, bits.view(torch.float32)))
 
 
 def add_members(
@@ -55,4 +72,5 @@ def add_members(
                 down = signs(keys, name, side, out_index, out_count)
                 inputs = x[row * len(x) // len(y), in_at : in_at + in_count].float()
                 part = out[out_at : out_at + out_count]
-                part.copy_(part.float() + scale * (across @ inputs) @ down)
+                noise = scale * (across @ inputs) @ down
+                _add_dithered(part, noise, seed + name + out_index)

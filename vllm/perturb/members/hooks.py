@@ -12,6 +12,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.logits_processor import LogitsProcessor
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 from vllm.perturb.errors import Refusal
 from vllm.perturb.kernels.segments import Segment, segment_table
 from vllm.perturb.kernels.sign_twins import COLUMNS, ROWS
@@ -132,3 +138,14 @@ def hook_linear(layer: Any, site: Site, tokens: torch.Tensor) -> None:
     method.apply = _LinearHook(layer.quant_method.apply, site, tokens)
     layer.quant_method = method
     layer.requires_unquantized_input = True
+
+
+def widen_logits(model: nn.Module) -> None:
+    """In bfloat16, a logit's step is often more than a member's noise moves it."""
+    plain = UnquantizedEmbeddingMethod | UnquantizedLinearMethod
+    heads = (m for m in model.modules() if isinstance(m, VocabParallelEmbedding))
+    # Upstream then reads the weight itself, which a CPU's back end may have dropped.
+    if all(isinstance(h.quant_method, plain) and h.weight.numel() for h in heads):
+        for module in model.modules():
+            if isinstance(module, LogitsProcessor):
+                module.head_dtype = torch.float32

@@ -60,6 +60,10 @@ class MemberManager:
             self._hook_experts()
         except Refusal as refusal:
             raise ValueError(f"Cannot serve members: {refusal}") from None
+        # A replay is a vote, and must round as the host that it judges did.
+        is_chosen = getattr(config.model_config.hf_config, "head_dtype", None)
+        if not is_chosen and not config.features.enable_replay:
+            hooks.widen_logits(model)
         loader.weights.check_members = self.check_coverage
         loader.weights.rehook_members = self._hook_experts
         self.remove_all_adapters()
