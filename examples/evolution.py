@@ -34,6 +34,7 @@ parser.add_argument("--generations", type=int, default=16, help="in the whole ru
 parser.add_argument("--pairs", type=int, default=32, help="of opposite members")
 parser.add_argument("--sigma", type=float, default=0.005)
 parser.add_argument("--step", type=float, default=0.02)
+parser.add_argument("--signs", action="store_true", help="count only which is better")
 parser.add_argument("--resume", metavar="VERSION", help="one that was printed")
 parser.add_argument("--plot", default="evolution.png")
 args = parser.parse_args()
@@ -103,6 +104,8 @@ def evolve(version: str) -> None:
     with ThreadPoolExecutor(MAX_IN_FLIGHT) as pool:
         scores = list(pool.map(lambda trial: fitness(*trial), trials))
         gains = [a - b for a, b in zip(scores[::2], scores[1::2], strict=True)]
+        if args.signs:  # A score's last bits depend on its batch and its server.
+            gains = [(gain > 0) - (gain < 0) for gain in gains]
         scale = args.step / args.sigma / (sum(map(abs, gains)) or 1)
         weighted = [
             {"model": member, "weight": gain * scale}

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from tests.perturb.client import checksums, recipe_of
+from tests.perturb.client import checksums
 from tests.support.data import ROOT
 
 
@@ -13,20 +13,12 @@ def resume(server, version="default"):
     server.ok("/perturbation/resume", {"base_version": version})
 
 
-def steps(server):
-    """Each generation's signed steps, by seed."""
-    return [
-        {t["seed"]: t["sigma"] * (-1 if t.get("negate") else 1) for t in each["commit"]}
-        for each in recipe_of(server)["stored"]
-    ]
-
-
 @pytest.fixture
 def evolve(served, served_on_gpu_runner, tmp_path, monkeypatch, capsys):
     def run(*arguments):
         """The versions that it printed."""
         plot = tmp_path / "curve.png"
-        options = ["--api-key=tml-key", "--generations=2", "--pairs=2"]
+        options = ["--api-key=tml-key", "--generations=2", "--pairs=2", "--signs"]
         monkeypatch.setattr(sys, "argv", ["", *arguments, *options, f"--plot={plot}"])
         runpy.run_path(str(ROOT / "examples/evolution.py"))
         assert plot.read_bytes().startswith(b"\x89PNG")
@@ -43,13 +35,11 @@ def test_two_servers_resume_one_servers_run_and_reach_its_weights(
 ):
     both = served.url, served_on_gpu_runner.url
     start, middle, end = evolve(served.url)
-    alone = steps(served)
+    alone = checksums(served)
     assert start == "default"
-    assert [len(generation) for generation in alone] == [2, 2]
+    assert len({start, middle, end}) == 3
     with pytest.raises(SystemExit, match=f"weights differ.*{end}"):
         evolve(*both)
 
-    assert evolve(*both, f"--resume={middle}")[0] == middle
-    assert checksums(served) == checksums(served_on_gpu_runner)
-    # A score's last bits depend on its batch and its server, and so do the steps'.
-    assert steps(served_on_gpu_runner) == [pytest.approx(g, abs=1e-5) for g in alone]
+    assert evolve(*both, f"--resume={middle}") == [middle, end]
+    assert checksums(served) == checksums(served_on_gpu_runner) == alone
