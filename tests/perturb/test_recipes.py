@@ -92,7 +92,7 @@ def test_an_old_recipe_whose_seeds_were_rounded_is_refused():
         ("spelt", '"weight_version"', '"version"', "version: Extra"),
         ("spelt", '"commits"', '"Commits"', "Commits: Extra"),
         ("spelt", '"name"', '"id": 1, "name"', "checkpoint.id: Extra"),
-        ("spelt", '"negate"', '"negated"', r"stored\.0\..*negated: Extra"),
+        ("spelt", '"negate"', '"negated"', r"stored\.0\.commit\.\d\.negated: Extra"),
         ("spelt", '"18446744073709551615"', "18446744073709550000", "was changed"),
         ("spelt", '"visual": false', '"visual": true', "was changed"),
         ("spelt", '"stored": [', '"stored": [7, ', r"stored\.0"),

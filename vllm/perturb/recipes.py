@@ -1,6 +1,7 @@
 """From a history to a recipe and back. Whatever is written here can be read here."""
 
 import json
+import re
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from decimal import Decimal
@@ -159,15 +160,21 @@ def history_of(recipe: Recipe) -> History:
     return history
 
 
+def _path(*keys: str | int) -> str:
+    """As the file has it, without the tags by which pydantic tells `Stored` apart."""
+    path = ".".join(map(str, keys))
+    return re.sub(r"(?<=\d)\.commit(?=\.)|\.list(?=\.\d)", "", path)
+
+
 def _validated(adapter: TypeAdapter[Any], text: bytes, *place: str | int) -> Any:
     if len(text) > _MAX_PART_BYTES:
-        name = ".".join(map(str, place)) or "the recipe, less what is stored,"
+        name = _path(*place) or "the recipe, less what is stored,"
         raise BadInput(f"{name} is larger than {_MAX_PART_BYTES >> 20} MiB")
     try:
         return adapter.validate_json(text)
     except ValidationError as error:
         problems = [
-            f"{'.'.join(map(str, (*place, *each['loc'])))!s:.100}: {each['msg']}"
+            f"{_path(*place, *each['loc']):.100}: {each['msg']}"
             for each in error.errors(include_input=False)[:5]
         ]
     raise BadInput("; ".join(problems))
