@@ -19,6 +19,7 @@ from benchmarks.timing import interleave, ratios, report
 from vllm.config.perturb import PerturbConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.layers.linear import LinearBase
+from vllm.perturb import recipes
 from vllm.perturb.export.checkpoint import Workers
 from vllm.perturb.state import Term
 from vllm.perturb.switcher import Switcher
@@ -141,13 +142,22 @@ def time_resume(_: Any, switcher: Switcher, args: argparse.Namespace) -> None:
         if count in (args.generations // 10, args.generations // 3, args.generations):
             print(f"After {count} generations of {size:,} terms")
             report("each of the last ten commits", seconds[-10:], "s")
-            resumes = []
-            for _ in range(args.rounds):
-                switcher.resume("default")
-                start = clock()
-                switcher.resume(version)
-                resumes.append(clock() - start)
-            report("resuming", resumes, "s")
+            start = clock()
+            recipe = switcher.recipe().model_dump_json(exclude_defaults=True).encode()
+            report(
+                f"writing a recipe of {len(recipe) >> 20} MiB", [clock() - start], "s"
+            )
+            for name, way in {
+                "resuming from the journal": partial(switcher.resume, version),
+                "from the recipe": lambda r=recipe: switcher.restore(recipes.parse(r)),
+            }.items():
+                resumes = []
+                for _ in range(args.rounds):
+                    switcher.resume("default")
+                    start = clock()
+                    assert way()["weight_version"] == version
+                    resumes.append(clock() - start)
+                report(name, resumes, "s")
 
 
 TIMINGS = {"switch": time_switch, "commit": time_commit, "resume": time_resume}
