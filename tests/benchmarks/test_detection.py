@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from benchmarks import answers, audit, detection
+from benchmarks import answers, audit, audit_logs, detection
 from tests.support.data import ROOT
 
 
@@ -39,6 +39,13 @@ def test_the_manual_has_the_audits_tables_too(tmp_path, monkeypatch, capsys):
     manual = (ROOT / "docs/detection.md").read_text()
     assert [table in manual for table in tables] == [True, True]
     assert (tmp_path / "audit.png").exists()
+
+
+def test_the_manual_has_the_table_of_logs(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["audit_logs"])
+    monkeypatch.setattr(answers, "Server", None)
+    audit_logs.main()
+    assert capsys.readouterr().out in (ROOT / "docs/detection.md").read_text()
 
 
 def test_similarity_extends_the_executors_list_and_forgives_short_answers():
