@@ -71,6 +71,11 @@ def test_a_record_that_python_cannot_read_costs_only_itself(read, bad, cause):
         assert (before, cause in found.cause, after) == ({}, True, {})
 
 
+def test_a_whole_last_record_that_is_broken_is_not_taken_for_cut(read):
+    _, found = read('{}\n{"k": 1,}\n')
+    assert (found.is_cut_end, "not JSON" in found.cause) == (False, True)
+
+
 def test_a_list_that_is_broken_inside_is_an_error(read):
     with pytest.raises(CommandError, match="line 2: it is not JSON"):
         read('[{},\n{"k" 1},' + " {}," * 20 + "{}]")

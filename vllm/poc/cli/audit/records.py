@@ -79,8 +79,9 @@ class _Reader:
             try:
                 value, end = self._decoder.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
+                rest = self._text[error.pos : error.pos + _LONGEST_WORD]
                 is_open = error.msg.startswith("Unterminated")
-                is_open |= len(self._text) - error.pos < _LONGEST_WORD
+                is_open |= len(rest) < _LONGEST_WORD and "}" not in rest
                 if not (is_open and self._read_more()):
                     return self._broken(error, is_open, is_in_list)
             except (RecursionError, ValueError):
