@@ -154,7 +154,7 @@ def _request(record: Any) -> dict[str, Any]:
         raise Unfit("beam search does not sample")
     if request.get("stream") and request.get("include_reasoning") is False:
         raise Unfit("include_reasoning is false, which hides some of the tokens")
-    return request  # type: ignore[return-value]
+    return request
 
 
 def _chunks(record: Any) -> list[_Chunk]:
