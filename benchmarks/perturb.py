@@ -104,7 +104,8 @@ def time_commit(executor: Any, switcher: Switcher, args: argparse.Namespace) -> 
     worker, rng, size = executor.driver_worker, random.Random(0), args.terms or 4096
     model = worker.get_model()
     device = next(model.parameters()).device
-    matrices = [m.weight.shape for m in model.modules() if isinstance(m, LinearBase)]
+    layers: list[Any] = [m for m in model.modules() if isinstance(m, LinearBase)]
+    matrices = [layer.weight.shape for layer in layers]
     operands = {
         shape: [torch.ones(size, side, device=device) for side in shape]
         for shape in set(matrices)
@@ -147,10 +148,11 @@ def time_resume(_: Any, switcher: Switcher, args: argparse.Namespace) -> None:
             report(
                 f"writing a recipe of {len(recipe) >> 20} MiB", [clock() - start], "s"
             )
-            for name, way in {
+            ways: dict[str, Callable[..., Any]] = {
                 "resuming from the journal": partial(switcher.resume, version),
                 "from the recipe": lambda r=recipe: switcher.restore(recipes.parse(r)),
-            }.items():
+            }
+            for name, way in ways.items():
                 resumes = []
                 for _ in range(args.rounds):
                     switcher.resume("default")

@@ -68,8 +68,11 @@ class LocalWeights:
             vars(llm)["local_weights"] = LocalWeights(llm.llm_engine)
         return vars(llm)["local_weights"]
 
-    def members(self, models: Iterable[str]) -> list[LoRARequest | None]:
-        """The `lora_request` of `LLM.generate` for these names, one for each prompt."""
+    def members(self, models: Iterable[str]) -> list[Any]:
+        """The `lora_request` of `LLM.generate` for these names, one for each prompt.
+
+        That of the base is None, which upstream takes though its annotation does not.
+        """
         # Upstream would remember each member's id for ever. Ours are never shared.
         self._engine._lora_adapters.clear()
         return [self._member(model) for model in models]

@@ -143,9 +143,10 @@ def hook_linear(layer: Any, site: Site, tokens: torch.Tensor) -> None:
 def widen_logits(model: nn.Module) -> None:
     """In bfloat16, a logit's step is often more than a member's noise moves it."""
     plain = UnquantizedEmbeddingMethod | UnquantizedLinearMethod
-    heads = (m for m in model.modules() if isinstance(m, VocabParallelEmbedding))
+    modules = list(model.modules())
+    heads: list[Any] = [m for m in modules if isinstance(m, VocabParallelEmbedding)]
     # Upstream then reads the weight itself, which a CPU's back end may have dropped.
     if all(isinstance(h.quant_method, plain) and h.weight.numel() for h in heads):
-        for module in model.modules():
+        for module in modules:
             if isinstance(module, LogitsProcessor):
                 module.head_dtype = torch.float32
