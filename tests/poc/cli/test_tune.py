@@ -241,6 +241,9 @@ def test_the_last_releases_state_resumes_with_its_window(poc, machine):
     assert "about 420 paid" in run.err
     poc(*command, "--duration=185").assert_error("duration 120, not 185")
     assert poc(*command, "--retry").json["best"]["paid_nonces"] == 400
+    stored["subject"]["dist_threshold"] = "0.02"
+    STATE.write_text(json.dumps(stored))
+    poc(*command).assert_error("dist_threshold '0.02', not 0.02")
 
 
 @pytest.mark.slow

@@ -173,7 +173,8 @@ class Tuner:
         kept = {
             name: before[name]
             for name, figure in vars(self.test).items()
-            if name in before.keys() - asked
+            if name not in asked
+            and isinstance(before.get(name), int | float)
             and _STRICTER[name](before[name], figure) == before[name]
         }
         if args.duration is None and isinstance(before.get("duration"), int | float):
@@ -350,7 +351,8 @@ def _report(tuner: Tuner, is_complete: bool) -> Report:
         return Report(fields | {"best": None}, rows, Exit.ERROR)
 
     paid = tuner.num_paid(tuner.best)
-    best = written(tuner.best) | {"nonces_per_minute": rate, "paid_nonces": paid}
+    best = written(tuner.best)
+    best.update(nonces_per_minute=rate, paid_nonces=paid)
     first = tuner.rate(tuner.base)
     gain = f", {rate / first:.2f} times the first setting" if first else ""
     rows += [
