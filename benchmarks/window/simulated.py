@@ -54,7 +54,7 @@ def early_share(mined: Round, window: float) -> float:
 
 
 def ratio(ours: Round, other: Round, closes: np.ndarray) -> float:
-    return float(ours.paid(closes).mean() / other.paid(closes).mean())
+    return float(ours.paid(closes).mean() / max(1, other.paid(closes).mean()))
 
 
 def _show(title: str, ours: Round, network: Round, window: float = WINDOW) -> None:
