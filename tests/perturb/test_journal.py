@@ -113,12 +113,18 @@ def test_a_full_disk_refuses_a_commit_and_changes_nothing(start, tmp_path):
     assert [loaded.engine.version] == runs(loaded) == versions
 
 
-def test_a_commit_that_fails_leaves_no_record(start):
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("weights.loader._refresh_derived", RuntimeError("out of memory")),
+        ("journal.os.utime", OSError("the disk has failed")),
+    ],
+)
+def test_a_commit_that_fails_leaves_no_record(start, step, error):
     loaded = start()
     versions, before = train(loaded, [0]), loaded.bits()
-    failures = [RuntimeError("out of memory"), None]
     with (
-        patch("vllm.perturb.weights.loader._refresh_derived", side_effect=failures),
+        patch(f"vllm.perturb.{step}", side_effect=[error, None]),
         pytest.raises(Failure, match="previous weights are being served"),
     ):
         train(loaded, [1])

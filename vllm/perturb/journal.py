@@ -173,13 +173,20 @@ class Journal:
         drafts: list[tuple[Path, Path]] = []
 
         def publish() -> None:
-            for draft, path in drafts:
-                draft.replace(path)
-            last = _Record.of(history, len(history.entries))
-            now = time.time_ns()  # A file's own time is too coarse to order commits.
-            os.utime(self.folder / last.name, ns=(now, now))
-            for folder in (self.folder, self._root):
-                _sync(folder)
+            new = [path for _, path in drafts if not path.exists()]
+            try:
+                for draft, path in drafts:
+                    draft.replace(path)
+                last = _Record.of(history, len(history.entries))
+                now = time.time_ns()  # A file's own time is too coarse to order them.
+                os.utime(self.folder / last.name, ns=(now, now))
+                for folder in (self.folder, self._root):
+                    _sync(folder)
+            except OSError:
+                for path in reversed(new):
+                    with suppress(OSError):
+                        path.unlink()
+                raise
             self._sound.update(entry.digest for entry in history.entries)
 
         try:

@@ -20,7 +20,7 @@ logger = init_logger(__name__)
 _WORK_PER_SNAPSHOT = 10
 
 
-class Way(NamedTuple):
+class Itinerary(NamedTuple):
     first_call: tuple[str, ...] | None
     """None to go on from the base that is held."""
     num_entries: int
@@ -43,34 +43,36 @@ class Mover:
         self._unsaved_seconds = 0.0
         """How long it took to make the entries that no snapshot holds."""
 
-    def find_way(self, wanted: History) -> Way:
+    def itinerary_to(self, wanted: History) -> Itinerary:
         """Any rank may refuse here, while nothing has been touched."""
-        way = Way(("reload",), 0)
+        itinerary = Itinerary(("reload",), 0)
         if self.held is not None and wanted.goes_on_from(self.held):
-            way = Way(None, len(self.held.entries))
-            if way.num_entries == len(wanted.entries):
-                return way
+            itinerary = Itinerary(None, len(self.held.entries))
+            if itinerary.num_entries == len(wanted.entries):
+                return itinerary
         if wanted.has_commits:
             self._on_ranks("check_commit")
-        is_one_more = not way.first_call and way.num_entries + 1 == len(wanted.entries)
+        is_one_more = not itinerary.first_call and itinerary.num_entries + 1 == len(
+            wanted.entries
+        )
         if self._journal is not None and not is_one_more:
             for count in self._journal.snapshots_of(wanted):
                 folder = str(self._journal.snapshot_folder(wanted.digest_at(count)))
-                if count > way.num_entries and all(
+                if count > itinerary.num_entries and all(
                     self._on_ranks("has_snapshot", folder)
                 ):
-                    return Way(("load_snapshot", folder), count)
-        if way.first_call:
+                    return Itinerary(("load_snapshot", folder), count)
+        if itinerary.first_call:
             self._on_ranks("check_reload")
-        return way
+        return itinerary
 
-    def move(self, wanted: History, way: Way) -> int:
+    def move(self, wanted: History, itinerary: Itinerary) -> int:
         """Follow it with a `write`. Returns how many elements the last pass changed."""
         self.held, num_changed = None, 0
-        if way.first_call:
-            self._on_ranks(*way.first_call)
+        if itinerary.first_call:
+            self._on_ranks(*itinerary.first_call)
             self._unsaved_seconds = 0
-        for call in wanted.calls(way.num_entries):
+        for call in wanted.calls(itinerary.num_entries):
             start = time.perf_counter()
             replies = self._on_ranks(*call)
             self._unsaved_seconds += time.perf_counter() - start

@@ -16,7 +16,7 @@ from vllm.perturb import commits, recipes
 from vllm.perturb.errors import Failure, Refusal
 from vllm.perturb.history import Entry, History, digest_of, encode, version_of
 from vllm.perturb.journal import Journal, root_of
-from vllm.perturb.mover import Mover, Way
+from vllm.perturb.mover import Mover, Itinerary
 from vllm.perturb.ranks import Coverage, Listing, results
 from vllm.perturb.state import MAX_TERMS, Checkpoint, Recipe, Term, steps_of
 
@@ -197,7 +197,7 @@ class Switcher:
 
     def _check_not_mixed(self) -> None:
         if self.is_mixed:
-            raise Refusal("the last switch failed half-way; repeat it first")
+            raise Refusal("the last switch failed half-itinerary; repeat it first")
 
     def _is_updated(self) -> bool:
         return self._is_adopting or any(self.on_ranks("is_updated"))
@@ -223,7 +223,7 @@ class Switcher:
             adopted = History(self._blank.settings, self._blank.commits, origin)
             self._history = self._mover.held = adopted
             self._is_adopting = False
-            self._serve_or_undo(adopted, Way(None, 0), None)
+            self._serve_or_undo(adopted, Itinerary(None, 0), None)
         return self._report((), 0, time.perf_counter() - start)
 
     def _switch(self, wanted: History, added: Sequence[Term] | None = None) -> Report:
@@ -247,8 +247,8 @@ class Switcher:
             with self._engine.idle():
                 start = time.perf_counter()
                 self._check_not_updated()
-                way = self._mover.find_way(wanted)
-                in_base, in_list = self._serve_or_undo(wanted, way, publish)
+                itinerary = self._mover.itinerary_to(wanted)
+                in_base, in_list = self._serve_or_undo(wanted, itinerary, publish)
         seconds = time.perf_counter() - start
         self._mover.snapshot_if_due()
         if added is None:
@@ -267,16 +267,16 @@ class Switcher:
         }
 
     def _serve_or_undo(
-        self, wanted: History, way: Way, publish: Callable[[], None] | None
+        self, wanted: History, itinerary: Itinerary, publish: Callable[[], None] | None
     ) -> tuple[int, int]:
         try:
-            num_changed = self._serve(wanted, way)
+            num_changed = self._serve(wanted, itinerary)
             if publish is not None:
                 publish()
         except BaseException as cause:  # In process, Ctrl-C can come at any point.
             self.is_mixed, outcome = True, "the previous weights are being served"
             try:
-                self._serve(self._history, self._mover.find_way(self._history))
+                self._serve(self._history, self._mover.itinerary_to(self._history))
                 self.is_mixed = False
             except Exception as error:
                 logger.error("A failed weight switch could not be undone: %r", error)
@@ -287,9 +287,9 @@ class Switcher:
         self._history, self.is_mixed = wanted, False
         return num_changed
 
-    def _serve(self, wanted: History, way: Way) -> tuple[int, int]:
+    def _serve(self, wanted: History, itinerary: Itinerary) -> tuple[int, int]:
         """Returns how many elements changed in the base, and then by the list."""
-        in_base = self._mover.move(wanted, way)
+        in_base = self._mover.move(wanted, itinerary)
         in_list = sum(self.on_ranks("write", steps_of(wanted.terms)))
         self._clear_caches()
         self._engine.call("set_weight_version", self._name(wanted))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vllm.replay.engine.rows import Masks, Rows
+from vllm.replay.engine.rows import Masks, TokenRun
 from vllm.v1.core.sched.utils import check_stop
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.outputs import LogprobsLists
@@ -55,13 +55,13 @@ class Answer:
         """A grammar is switched off once it rejects a token."""
         return self._walker is not None and self._walker.use_structured_output
 
-    def take(self, chunk: range, grammars: StructuredOutputManager) -> Rows | None:
+    def take(self, chunk: range, grammars: StructuredOutputManager) -> TokenRun | None:
         """The new rows among the positions that a step computes."""
         if not (num_rows := self.num_rows_before(chunk.stop)):
             return None
         assert chunk.start <= self.next_position, "the cache gave rows to score"
         token_ids = self.token_ids[self._num_taken : self._num_taken + num_rows]
-        rows = Rows(
+        rows = TokenRun(
             token_ids,
             first_index=self._num_taken,
             first_position=self.next_position,

@@ -14,7 +14,7 @@ class Masks:
 
 
 @dataclass(frozen=True)
-class Rows:
+class TokenRun:
     """A run of an answer's tokens. The row of a token is the position before it."""
 
     token_ids: list[int]

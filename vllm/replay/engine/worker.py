@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vllm.replay.engine.gaps import gaps
-from vllm.replay.engine.rows import Masks, Rows
+from vllm.replay.engine.rows import Masks, TokenRun
 from vllm.replay.engine.sampling import RowSampler
 from vllm.utils.torch_utils import async_tensor_h2d
 from vllm.v1.outputs import LogprobsTensors
@@ -30,7 +30,7 @@ class _Piece:
     """One request's share of a tile: from `start` to `stop` among its `rows`."""
 
     name: str
-    rows: Rows
+    rows: TokenRun
     start: int
     stop: int
 
@@ -48,7 +48,7 @@ def profile(runner: Any) -> torch.Tensor:
     return torch.empty(shape, dtype=torch.float32, device=runner.device)
 
 
-def _tiles(replays: dict[str, Rows], size: int) -> Iterator[list[_Piece]]:
+def _tiles(replays: dict[str, TokenRun], size: int) -> Iterator[list[_Piece]]:
     """Short answers share a tile, so that the head's weights are read once for them."""
     tile: list[_Piece] = []
     room = size
@@ -98,7 +98,7 @@ def _score(
 
 
 def score(
-    runner: Any, hidden_states: torch.Tensor, batch: Any, replays: dict[str, Rows]
+    runner: Any, hidden_states: torch.Tensor, batch: Any, replays: dict[str, TokenRun]
 ) -> StepResults[torch.Tensor]:
     numbers = {name: number for number, name in enumerate(batch.req_ids)}
 
