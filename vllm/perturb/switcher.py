@@ -16,7 +16,7 @@ from vllm.perturb import commits, recipes
 from vllm.perturb.errors import Failure, Refusal
 from vllm.perturb.history import Entry, History, digest_of, encode, version_of
 from vllm.perturb.journal import Journal, root_of
-from vllm.perturb.mover import Mover, Itinerary
+from vllm.perturb.mover import Itinerary, Mover
 from vllm.perturb.ranks import Coverage, Listing, results
 from vllm.perturb.state import MAX_TERMS, Checkpoint, Recipe, Term, steps_of
 
@@ -197,7 +197,7 @@ class Switcher:
 
     def _check_not_mixed(self) -> None:
         if self.is_mixed:
-            raise Refusal("the last switch failed half-itinerary; repeat it first")
+            raise Refusal("the last switch failed half-way; repeat it first")
 
     def _is_updated(self) -> bool:
         return self._is_adopting or any(self.on_ranks("is_updated"))
