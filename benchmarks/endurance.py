@@ -61,7 +61,8 @@ def faults(receiver: Receiver) -> Iterator[None]:
     """Each turn lasts five seconds, and one in four is a fault."""
     for fault in cycle(["refuses", "stalls", "is down"]):
         for _ in range(3):
-            yield time.sleep(5)
+            time.sleep(5)
+            yield None
         if fault == "refuses":
             receiver.status = 503
         elif fault == "stalls":

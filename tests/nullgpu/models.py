@@ -149,7 +149,7 @@ _GLM_LAYERS = {
     + ["linear_attention"],
     "mlp_layer_types": ["dense"] * 3 + ["sparse"] * 42,
 }
-REAL_DEPTHS = {
+REAL_DEPTHS: dict[str, dict] = {
     "minimax": {"num_hidden_layers": 62},
     "deepseek": {
         "num_hidden_layers": 43,

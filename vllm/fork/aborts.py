@@ -76,7 +76,7 @@ class AbortMiddleware:
                     is_replaced = True
                     await reply(scope, receive, send)
                 elif message.get("body", b"").startswith(b'data: {"error"'):
-                    message = {**message, "body": b"data: %b\n\n" % reply.body}
+                    message = {**message, "body": b"data: %b\n\n" % bytes(reply.body)}
             if not is_replaced:
                 await send(message)
 

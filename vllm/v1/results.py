@@ -32,7 +32,7 @@ class StepResults(NamedTuple, Generic[Array]):
     """A vector, or the margins so far, for each request in the batch's order."""
     replays: dict[str, ReplayScores[Array]] | None = None
 
-    def to_host(self) -> "StepResults[np.ndarray]":
+    def to_host(self) -> "StepResults[np.ndarray]":  # type: ignore[misc]
         """Start the copies. The arrays are valid once the current stream has run."""
         return tree_map_only(torch.Tensor, _start_copy, self)
 

@@ -72,7 +72,10 @@ class _Parts:
         done, prefix = 0, self._shelf.prefix.encode()
         while (found := text.find(prefix, done)) >= 0:
             key = text[found : found + len(prefix) + _INDEX_DIGITS]
-            stand_in, writer = self._waiting.pop(key, None) or self._shelf.kept[key]
+            is_waiting = key in self._waiting
+            stand_in, writer = (
+                self._waiting.pop(key) if is_waiting else self._shelf.kept[key]
+            )
             start = found - stand_in.index(key)
             assert text.startswith(stand_in, start)
             yield text[done:start]

@@ -76,7 +76,7 @@ class _Messages:
 
 
 class Responses(responses.Responses):
-    async def create_responses(self, request: ResponsesRequest, *args: Any) -> Any:  # type: ignore[override]
+    async def create_responses(self, request: ResponsesRequest, *args: Any) -> Any:
         if self.enable_store and request.store:
             deferred.keep()
         return await super().create_responses(request, *args)
@@ -105,7 +105,7 @@ class Responses(responses.Responses):
 
         return stand_ins.listed(len(token_ids), items, _stand_in)
 
-    def _create_harmony_logprobs(self, entries: Any, *args: Any) -> Any:  # type: ignore[override]
+    def _create_harmony_logprobs(self, entries: Any, *args: Any) -> Any:
         create = super()._create_harmony_logprobs
 
         def items(block: slice) -> Any:

@@ -15,7 +15,7 @@ from vllm.utils.network_utils import (
 
 class Beacon:
     def __init__(self, across_nodes: bool) -> None:
-        self.socket = zmq.Context.instance().socket(zmq.PULL)
+        self.socket: zmq.Socket = zmq.Context.instance().socket(zmq.PULL)
         self.socket.rcvhwm, self.socket.maxmsgsize = 1, 256
         if not across_nodes:
             self.socket.bind(get_open_zmq_ipc_path())

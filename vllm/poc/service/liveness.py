@@ -25,7 +25,7 @@ _TICKS_TO_DROP, _TICKS_TO_GIVE_UP = 5, 15
 
 def _connect(address: str) -> zmq.Socket:
     """The socket can be written to only while the beacon answers."""
-    socket = zmq.Context.instance().socket(zmq.PUSH)
+    socket: zmq.Socket = zmq.Context.instance().socket(zmq.PUSH)
     socket.immediate, socket.ipv6, socket.linger = True, "[" in address, 0
     socket.heartbeat_ivl = int(1000 * TICK_SECONDS)
     socket.heartbeat_timeout = int(1000 * TICK_SECONDS * _TICKS_TO_DROP)

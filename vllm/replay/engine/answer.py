@@ -61,6 +61,7 @@ class Answer:
             return None
         assert chunk.start <= self.next_position, "the cache gave rows to score"
         token_ids = self.token_ids[self._num_taken : self._num_taken + num_rows]
+        assert self._plan.replay is not None
         rows = TokenRun(
             token_ids,
             first_index=self._num_taken,
@@ -100,7 +101,8 @@ class Answer:
         """Turn the output of the last token into that of the whole answer."""
         output.new_token_ids = self.token_ids
         output.finish_reason, output.stop_reason = self._ending
-        *logprobs, gaps = zip(*self.scores, strict=True)
-        output.new_logprobs = LogprobsLists(*map(np.concatenate, logprobs))
+        *columns, gaps = zip(*self.scores, strict=True)
+        token_ids, logprobs, ranks = map(np.concatenate, columns)
+        output.new_logprobs = LogprobsLists(token_ids, logprobs, ranks)
         if gaps[0] is not None:
             output.result = ReplayResult(np.concatenate(gaps))
