@@ -136,7 +136,8 @@ class Benchmark:
                     clock=lambda: float(server.rpc("cpu_seconds")),
                 )
                 quotients = ratios(seconds["plain"], seconds["ours"])
-                report_mean(f"mining / plain {name}", quotients, "1.0")
+                target = "1.02" if name == "prefill" else "1.0"
+                report_mean(f"mining / plain {name}", quotients, target)
 
     def profile(self) -> None:
         with self.server("--enable-poc", PROBE) as server:

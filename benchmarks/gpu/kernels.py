@@ -40,6 +40,13 @@ def _poc_kernels() -> Iterator[Timed]:
     yield "prompts' inputs", out.nbytes, partial(kernels.fill_normal, out, spans)
     reflect = partial(kernels.reflect, states, _random(_WIDTH), out)
     yield "reflection", 2 * out.nbytes, reflect
+    v, weight = _random(_WIDTH) / _WIDTH, _random(_WIDTH)
+    add = partial(kernels.reflect_add, states, out, v, weight, 1e-6)
+    yield "reflection with the add and norm", 4 * out.nbytes, add
+    streams = _random(_NUM_TOKENS, 4, _WIDTH)
+    shares = (_random(_NUM_TOKENS, 4, n, dtype=torch.float32) / 4 for n in (1, 4))
+    mix = partial(kernels.reflect_mix, states, streams, v, *shares)
+    yield "reflection with the mix of streams", 9 * out.nbytes, mix
 
     hidden, fed = states[:_NUM_NONCES], out[:_NUM_NONCES]
     slots = torch.arange(_NUM_NONCES, dtype=torch.int32, device=_DEVICE)

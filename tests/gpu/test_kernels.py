@@ -10,7 +10,7 @@ from vllm.perturb.kernels import blocks, segments, sign_twins, signs
 from vllm.perturb.kernels import twins as perturb_twins
 from vllm.poc.chain import load_codebook
 from vllm.poc.gpu_random import direction, mix, pick
-from vllm.poc.kernels import Kernels, twins
+from vllm.poc.kernels import TWINS, Kernels, twins
 from vllm.poc.spans import input_spans
 from vllm.replay import kernels as noise
 from vllm.replay.kernels import twins as noise_twins
@@ -184,6 +184,46 @@ def test_reflection(kernels, device, found):
             twins.reflect(twin, x, v)
             ours = kernels.reflect(x.to(device), v.to(device)).cpu()
             found(f"reflection {rows} x {width} {dtype}: bit for bit", ours.equal(twin))
+
+
+def test_fused_reflections(kernels, device, found):
+    """Against upstream's own kernels too, which the plain path runs in their place."""
+    v = direction(torch.tensor(5), 3072)
+    x, residual = (torch.randn(2, ROWS, 3072) * torch.randn(3072).exp()).bfloat16()
+    given = x, residual, v, (1 + torch.randn(3072) / 4).bfloat16()
+    there = [each.to(device, copy=True) for each in given]
+    total, normed = TWINS.reflect_add(*given, 1e-6)
+    [alone] = kernels.reflect_add(*there[:3])
+    apart = [kernels.reflect(each, there[2]) for each in there[:2]]
+    ours = [each.cpu() for each in kernels.reflect_add(*there, 1e-6, in_place=True)]
+    same = alone.cpu().equal(total) and ours[0].equal(total)
+    found(f"reflection and add, {ROWS} x 3072: bit for bit", same)
+    found("their norm: the twin's, to rounding", ours[1].allclose(normed, 2**-7, 1e-5))
+
+    v = direction(torch.tensor(5), 4096)
+    x, streams = (
+        torch.randn(ROWS, 4096).bfloat16(),
+        torch.randn(ROWS, 4, 4096).bfloat16(),
+    )
+    given = x, streams, v, torch.rand(ROWS, 4, 1), torch.rand(ROWS, 4, 4)
+    mixed = [each.to(device, copy=True) for each in given]
+    unmixed = [kernels.reflect(each, mixed[2]) for each in mixed[:2]]
+    kernels.reflect_mix(*mixed)
+    TWINS.reflect_mix(*given)
+    same = mixed[1].cpu().equal(streams)
+    found(f"reflection and mix, {ROWS} x 4 x 4096: bit for bit", same)
+    if device.type == "cuda":
+        from vllm import _custom_ops
+        from vllm.model_executor.kernels.mhc.tilelang import mhc_post_tilelang
+
+        _custom_ops.fused_add_rms_norm(*apart, there[3], 1e-6)
+        found("the add: upstream's, bit for bit", apart[1].cpu().equal(total))
+        close = apart[0].cpu().allclose(ours[1], 2**-7, 1e-5)
+        found("the norm: upstream's, to rounding", close)
+        theirs = mhc_post_tilelang(*unmixed, *mixed[3:])
+        found(
+            "the mix: upstream's, to rounding", theirs.allclose(mixed[1], 2**-7, 1e-5)
+        )
 
 
 def test_pick(device, found):

@@ -94,6 +94,10 @@ def num_steps(server, graph):
 
 def test_start(server, case):
     assert "PoC runs on GPUModelRunner with Triton kernels" in server.log
+    assert "by trimming the last MLP" in server.log
+    # A pipeline's rank has a single layer here.
+    assert ("fusing reflections" in server.log) == ("-pp" not in case.flags)
+    assert "skipping seeded gates" in server.log
     for text in case.logs:
         assert text in server.log
     assert bool(server.card.counts().captures) == case.has_graphs

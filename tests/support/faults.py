@@ -10,6 +10,7 @@ from tests.support.taped_worker import TapedWorker
 from tests.support.workers import QuickWorker
 from vllm.distributed import get_world_group
 from vllm.poc import projection
+from vllm.poc.engine.rows import Rows
 from vllm.poc.engine.step import Inputs
 from vllm.poc.kernels import cpp
 
@@ -53,6 +54,15 @@ def wrong_pick_order(poc):
             project(*given)
 
     return patch.object(cpp, "project", in_another_order)
+
+
+def wrong_last_rows(poc):
+    """The last MLP takes the rows before those that are read."""
+
+    def gather(rows, x):
+        return x[rows.indices - 1]
+
+    return patch.object(Rows, "gather", gather)
 
 
 def stale_route_seeds(poc):

@@ -1,6 +1,7 @@
 """A worker that captures CUDA graphs on a CPU. It needs TRITON_INTERPRET=1."""
 
 import os
+from unittest.mock import patch
 
 from tests.support import tape
 from vllm.compilation.counter import compilation_counter
@@ -56,7 +57,9 @@ class TapedWorker(CPUWorker):
             replayed = forward(model_inputs, batch, shape).clone()
             if stats := poc.graph_stats:
                 get_forward_context().cudagraph_runtime_mode = CUDAGraphMode.NONE
-                eager = forward(model_inputs, batch)
+                # A graph holds the whole last layer.
+                with patch.object(poc._savings, "uses_rows", lambda way: False):
+                    eager = forward(model_inputs, batch)
                 same = replayed[: batch.num_tokens].equal(eager[: batch.num_tokens])
                 self._compared.append((stats.runtime_mode, shape.num_tokens, same))
                 poc.graph_stats = stats

@@ -25,7 +25,7 @@ class QuickWorker(CPUWorker):
     def load_model(self, **options):
         from vllm.poc.kernels import Kernels, cpp
 
-        Kernels.for_device = lambda device: Kernels(cpp, "C++")
+        Kernels.for_device = lambda device: Kernels(cpp, "C++", fuses=True)
         super().load_model(**options)
 
 
@@ -43,7 +43,7 @@ class CountingWorker(CPUWorker):
         return Counter("poc" if "vllm/poc/" in file else "chat" for file in files)
 
 
-class PiecewiseWorker(CountingWorker):
+class PiecewiseWorker(CountingWorker, QuickWorker):
     """Compiles with vLLM's own back end, as on a GPU. The CPU platform would not."""
 
     def load_model(self, **options):
@@ -56,6 +56,8 @@ class PiecewiseWorker(CountingWorker):
         # This pass names ops that only the CUDA build has.
         FixFunctionalizationPass.__call__ = lambda self, graph: None
         super().load_model(**options)
+        # As for the real model, whose FP8 needs a GPU.
+        self.model_runner.poc._savings._fusion._is_quantized = True
 
 
 class SkewedWorker(CPUWorker):

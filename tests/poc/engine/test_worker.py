@@ -70,7 +70,11 @@ def run(model, num_layers=2, challenge=PREFILL, hidden_size=HIDDEN):
         )
     )
     worker.begin_step(
-        SimpleNamespace(poc={n: challenge.request(n, int(n)).poc for n in "65"})
+        SimpleNamespace(
+            poc={n: challenge.request(n, int(n)).poc for n in "65"},
+            num_scheduled_tokens={"5": 2, "6": 3},
+            total_num_scheduled_tokens=5,
+        )
     )
     batch = SimpleNamespace(
         req_ids=["5", "6"],

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from tests.support import oracle
 from tests.support.data import PRIMITIVES
+from vllm.model_executor.kernels.mhc.torch import mhc_post_torch
 from vllm.poc import seeds
 from vllm.poc.gpu_random import direction
-from vllm.poc.kernels import Kernels, twins
+from vllm.poc.kernels import TWINS, Kernels, twins
 from vllm.poc.spans import Span, input_spans
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -104,6 +105,57 @@ def test_reflection_is_the_twins_bit_for_bit(shape, dtype):
     on_device = x.to(DEVICE, copy=True)
     assert torch.equal(KERNELS.reflect(on_device, v.to(DEVICE)).cpu(), expected)
     assert torch.equal(on_device.cpu(), x)
+
+
+def there(*tensors):
+    return [each.to(DEVICE, copy=True) for each in tensors]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 7), (3, 576), (2, 3072)])
+def test_the_fused_add_is_two_reflections_and_upstreams_norm(shape, dtype):
+    x, residual, weights = states(3, *shape, dtype=dtype)
+    v, weight = direction(torch.tensor(5), shape[-1]), weights[0]
+    total = TWINS.reflect(x, v) + TWINS.reflect(residual, v)
+    normed = torch.rms_norm(total.float(), shape[-1:], weight.float(), 0.1).to(dtype)
+    for kernels in (KERNELS, TWINS):
+        args = there(x, residual, v, weight)
+        [alone] = kernels.reflect_add(*args[:3])
+        new = kernels.reflect_add(*args, 0.1)
+        assert torch.equal(args[0].cpu(), x)
+        assert torch.equal(args[1].cpu(), residual)
+        kernels.reflect_add(*args, 0.1, in_place=True)
+        assert all(torch.equal(each.cpu(), total) for each in (alone, new[0], args[1]))
+        assert torch.equal(args[0], new[1])
+        step = max(torch.finfo(dtype).eps, 1e-6)
+        torch.testing.assert_close(new[1].cpu(), normed, rtol=step, atol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(2, 3, 7), (2, 4, 576)])
+def test_the_fused_mix_is_two_reflections_and_upstreams_mix(shape, dtype):
+    streams, x = states(*shape, dtype=dtype), states(*shape[::2], dtype=dtype)
+    v = direction(torch.tensor(5), shape[-1])
+    post, comb = (states(*shape[:2], n, dtype=torch.float32) for n in (1, shape[1]))
+    ours, twins_ = there(x, streams, v, post, comb), streams.clone()
+    KERNELS.reflect_mix(*ours)
+    TWINS.reflect_mix(x, twins_, v, post, comb)
+    assert torch.equal(ours[1].cpu(), twins_)
+    reflected = TWINS.reflect(x, v), TWINS.reflect(streams, v)
+    expected = mhc_post_torch(*reflected, post, comb)
+    torch.testing.assert_close(twins_, expected, rtol=torch.finfo(dtype).eps, atol=1e-5)
+
+
+def test_the_fused_kernels_refuse_tensors_that_do_not_fit():
+    x, v, mix = there(torch.ones(2, 8), torch.ones(8), torch.ones(2, 4, 4))
+    streams = x.unsqueeze(1).repeat(1, 4, 1)
+    for args in [(x, x[:1], v), (x, x, v[:4]), (x, x.half(), v), (x, x, v, v[:4])]:
+        with pytest.raises(ValueError, match="a kernel needs"):
+            KERNELS.reflect_add(*args)
+    post = mix[..., :1].contiguous()
+    for args in [(x[:1], streams, v, post, mix), (x, streams, v, post, mix.mT)]:
+        with pytest.raises(ValueError, match="a kernel needs"):
+            KERNELS.reflect_mix(*args)
 
 
 @pytest.mark.skipif(

@@ -12,7 +12,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from tests.support.data import ROOT
-from vllm.poc.kernels import triton_heads, triton_inputs
+from vllm.poc.kernels import triton_fused, triton_heads, triton_inputs
 from vllm.poc.kernels import triton_kernels as kernels
 
 
@@ -64,6 +64,23 @@ def test_kernels_compile_without_approximate_or_fused_arithmetic(capability, dty
     # sm_80 spells each bfloat16 operation as an fma with a constant, rounding once.
     fused = r"\bfma\.rn\.f" if (dtype, capability) == ("bf16", 80) else r"\bfma\."
     assert not re.search(fused, reflect)
+
+
+@pytest.mark.parametrize("capability", [90, 120])
+def test_the_fused_kernels_keep_every_rounding(capability):
+    states = "total", "normed", "x", "residual", "v", "weight"
+    mixing = dict.fromkeys(["post", "comb"], "*fp32")
+    cases = {
+        triton_fused.add_kernel: (dict.fromkeys(states, "*bf16") | {"eps": "fp32"}, {}),
+        triton_fused.mix_kernel: (
+            dict.fromkeys(["x", "streams", "v"], "*bf16") | mixing,
+            {"COUNT": 4},
+        ),
+    }
+    options = triton_fused.options(5 * 4096)
+    for kernel, (signature, constants) in cases.items():
+        code = ptx(kernel, signature, {"WIDTH": 300} | constants, options, capability)
+        assert not re.search(r"\b(mul|add|sub)\.b?f\d|\bfma\.|\.approx|div\.full", code)
 
 
 @pytest.mark.parametrize("capability", [90, 120])

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.replay.network import REPLAY_FLAGS, assert_replays_and_audits
-from tests.support import checks
+from tests.support import checks, work
 from tests.support.oracle import Oracle
 from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, SMALL, Server
 
@@ -15,18 +15,18 @@ POC = ["--enable-poc", "--poc-step-tokens=510", "--kv-cache-memory-bytes=512M"]
 
 
 @pytest.mark.parametrize(
-    ("family", "args", "prefill_reflects"),
+    ("family", "args", "prefill_reflects", "gates"),
     [
-        ("deepseek_v4", ["--tokenizer-mode=hf"], True),
-        ("glm5", ["--language-model-only", "--block-size=256"], False),
+        ("deepseek_v4", ["--tokenizer-mode=hf"], True, {"products": 5, "hashed": 3}),
+        ("glm5", ["--language-model-only", "--block-size=256"], False, {"products": 2}),
     ],
 )
-def test_both_schemes_and_chat(tiny_model, family, args, prefill_reflects):
+def test_both_schemes_and_chat(tiny_model, family, args, prefill_reflects, gates):
     model = tiny_model(family)
     oracle = Oracle(model)
     assert oracle.prefill_reflects == prefill_reflects
     command = [*SERVE, model, *SMALL, *POC, checks.NETWORK_CONTEXT, *args]
-    command += REPLAY_FLAGS
+    command += [*REPLAY_FLAGS, work.FLAG]
     env = INTERPRETED | INSPECTED | ONE_PROCESS
     with Server(model, command=command, env=env) as server:
         # Upstream's own Triton kernels, on inputs short enough for the interpreter.
@@ -36,6 +36,9 @@ def test_both_schemes_and_chat(tiny_model, family, args, prefill_reflects):
         checks.assert_chains_are_the_oracles(oracle, mined, **chain)
         assert all(server.rpc("use_twins").values())
 
+        work.assert_saves_work(
+            server, fused=4, reflects_in_prefill=prefill_reflects, **gates
+        )
         checks.assert_decodes_like_the_oracle(server, oracle, [1, 2], **chain)
         checks.assert_right_at_the_networks_sizes(server, oracle)
         for prompt in map(checks.long_prompt, (300, 600)):

@@ -71,6 +71,8 @@ def test_a_fault_that_begins_in_service_is_caught_after_the_round(server, receiv
         ("stale_route_seeds", "01", ("eager", "eager"), "a CUDA graph does not give"),
         ("skipped_reflection", "1", ("eager", "eager"), "nonces beyond"),
         ("wrong_at_large_sizes", "1", ("plain", "plain"), "twin: reflect on rank 1)"),
+        # The decode scheme's probe is small here, and fits a graph.
+        ("wrong_last_rows", "1", ("plain", "fast"), "nonces beyond"),
         ("wrong_pick_order", "01", ("plain", "fast"), "twin: project on rank 0"),
     ],
 )

@@ -58,7 +58,9 @@ def test_replays_give_the_eager_steps_bits(server):
 def test_replays_are_the_oracles(server):
     oracle = Oracle(server.model)
     checks.assert_matches_oracle(server, oracle, [3], seq_len=6, block_hash="new")
-    # Too large for a graph, and then one token, which takes a decode graph.
+    # Too large for a graph, and then one token, which must not take a decode graph.
+    before = server.metric(METRIC, graph="full")
     checks.assert_matches_oracle(server, oracle, [3], seq_len=25)
+    assert server.metric(METRIC, graph="full") == before
     mined = server.generate([1], **CHAIN)
     checks.assert_chains_are_the_oracles(oracle, mined, seq_len=3, max_tokens=2)

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from tests.replay.network import REPLAY_FLAGS, assert_replays_and_audits
-from tests.support import checks, tiny_models
+from tests.support import checks, tiny_models, work
 from tests.support.oracle import Oracle
+from tests.support.receiver import wait_until
 from tests.support.server import FORKED, INSPECTED, INTERPRETED, ONE_PROCESS, Server
 
 pytestmark = pytest.mark.slow
@@ -66,14 +67,14 @@ def test_a_mamba_hybrid_also_after_nan(tiny_model, receiver, tmp_path):
     ("family", "worker", "args"),
     [
         ("llama", "CountingWorker", ["--pipeline-parallel-size=2"]),
-        ("qwen3_moe", "PiecewiseWorker", []),
+        ("minimax_m2", "PiecewiseWorker", []),
     ],
 )
 def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, args):
     args = [*args, "--no-enforce-eager", f"--worker-cls=tests.support.workers.{worker}"]
     # Without the caches, whose hits would hide a compilation.
     env = INSPECTED | {"VLLM_DISABLE_COMPILE_CACHE": "1"}
-    with Server(tiny_model(family), *POC, *args, env=env) as server:
+    with Server(tiny_model(family), *POC, *args, work.FLAG, env=env) as server:
         assert server.rpc("num_graphs") == {"chat": 1, "poc": 1}
         at_start = server.rpc("num_compilations")
         oracle = check(server, receiver)
@@ -81,29 +82,33 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
         checks.assert_right_past_block_and_chunk_sizes(server, oracle)
         checks.ask_every_kind_of_sampling(server)
         assert server.rpc("num_compilations") == at_start
+        work.assert_saves_work(server, *(4, 3) if family == "minimax_m2" else ())
 
 
 @pytest.mark.parametrize(
-    ("flags", "env"),
+    ("family", "flags", "env"),
     [
         # Its ranks are spawned, as a host's are.
-        (["--tensor-parallel-size=2"], {}),
-        (["--pipeline-parallel-size=2", QUICK], FORKED | INSPECTED | INTERPRETED),
+        ("minimax_m2", ["--tensor-parallel-size=2"], {}),
+        ("qwen3_moe", ["--pipeline-parallel-size=2", QUICK], FORKED | INTERPRETED),
     ],
     ids=["tp", "pp-async-gpu-runner"],
 )
-def test_model_split_over_two_ranks(tiny_model, receiver, flags, env):
-    with Server(tiny_model("qwen3_moe"), *POC, *flags, env=env) as server:
+def test_model_split_over_two_ranks(tiny_model, receiver, family, flags, env):
+    flags = *POC, *flags, work.FLAG
+    with Server(tiny_model(family), *flags, env=env | INSPECTED) as server:
         oracle = check(server, receiver)
+        if family == "minimax_m2":
+            work.assert_saves_work(server, products=4)
         checks.assert_survives_preemption(server, oracle, seq_len=130 if env else 1000)
         checks.assert_chain_survives_preemption(server, oracle, 12 if env else 100)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "minimax_m2"])
 def test_data_parallel(tiny_model, receiver, family):
-    args = ["--data-parallel-size=2", "--api-server-count=2"]
+    args = ["--data-parallel-size=2", "--api-server-count=2", work.FLAG]
     # Being set lets the ranks share a NUMA node; being 0 leaves their threads unbound.
-    env = FORKED | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    env = FORKED | INSPECTED | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
     with Server(tiny_model(family), *POC, *args, env=env) as server:
         assert "so one API server runs" in server.log
         # One nonce leaves the other rank idle; with MoE it must still take part.
@@ -111,6 +116,9 @@ def test_data_parallel(tiny_model, receiver, family):
         checks.assert_right_past_block_and_chunk_sizes(server, check(server, receiver))
         for engine in "01":
             assert server.metric("vllm:iteration_tokens_total_count", engine=engine) > 0
+        # Experts that ranks share get every row, and all but one pass for padding.
+        expected = [35 if family == "minimax_m2" else 1, 1]
+        wait_until(lambda: work.work_of(server)["mlp"] == [expected])
 
 
 def test_speculative_decoding_for_chat(tiny_model, receiver):

@@ -147,6 +147,8 @@ def install():
     model._select_dsv4_attn_cls = lambda config: Attention
     model.mhc_pre_broadcast_tilelang = _first_streams
     model.mhc_fused_post_pre_tilelang_reuse_residual = _streams_between_in_place
+    model.mhc_pre_tilelang = twins.streams_before
+    model.mhc_fused_post_pre_tilelang = twins.streams_between
     model.mhc_post_tilelang = twins.streams_after
     model.hc_head_fused_kernel_tilelang = _join_streams
     compressor.DeepseekCompressor._compress_norm_rope_store = _compress

@@ -5,7 +5,7 @@ A gate here is the router that picks a token's experts.
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.models.utils import sequence_parallel_chunk_impl
 from vllm.poc.engine.reflections import ran_all
+from vllm.poc.engine.rows import Rows
 from vllm.poc.kernels import Kernels
 from vllm.utils import torch_utils
 
@@ -74,6 +75,18 @@ def _route(gate: int, logits: torch.Tensor) -> torch.Tensor:
     return _seeded(logits, gate)
 
 
+@contextmanager
+def only(rows: Rows) -> Iterator[None]:
+    """Within this, a gate is called on just these rows of the step."""
+    steps = get_forward_context().additional_kwargs
+    if (whole := steps[_CONTEXT_KEY]) is not None:
+        steps[_CONTEXT_KEY] = replace(whole, hashes=whole.hashes[rows.indices])
+    try:
+        yield
+    finally:
+        steps[_CONTEXT_KEY] = whole
+
+
 class Gates:
     """This rank's gates in order, without those that route by token id."""
 
@@ -95,6 +108,9 @@ class Gates:
 
     def __len__(self) -> int:
         return len(self._runners)
+
+    def __contains__(self, experts: object) -> bool:
+        return experts in self._runners
 
     def sizes(self) -> list[tuple[int, int]]:
         """For each gate, its number of experts and how many of them it picks."""

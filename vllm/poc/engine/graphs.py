@@ -2,7 +2,8 @@
 
 The runner picks a step's shape as it would for chat, so data-parallel ranks pad alike
 whichever kind of step each one runs. A graph reads PoC's inputs and reflections at
-fixed addresses, so it serves every block hash, key and nonce, in both schemes.
+fixed addresses, so it serves every block hash, key and nonce. A graph of one token for
+each nonce serves the decode scheme alone, and any other serves both schemes.
 """
 
 from collections.abc import Callable, Hashable
@@ -26,25 +27,38 @@ from vllm.v1.worker.gpu.lora_utils import create_lora_capture_hook
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-Call = Callable[[Callable[..., Any], dict[str, Any], Inputs], Any]
-"""Calls a model as a PoC step does, given the runner's arguments and PoC's inputs."""
+Call = Callable[[Callable[..., Any], dict[str, Any], Inputs, bool], Any]
+"""Calls a model as a PoC step does, given the runner's arguments, PoC's inputs, and
+whether only the decode scheme will run this way."""
+
+
+def only_decodes(shape: BatchExecutionDescriptor | None) -> bool:
+    return (
+        shape is not None
+        and shape.cg_mode == CUDAGraphMode.FULL
+        and shape.uniform_token_count == 1
+    )
 
 
 class _Captured(nn.Module):
     """Stands in for the model in upstream's capture, and calls it as PoC does."""
+
+    shape: BatchExecutionDescriptor
 
     def __init__(self, model: nn.Module, call: Call, inputs: Inputs) -> None:
         super().__init__()
         self.model, self._call, self._inputs = model, call, inputs
 
     def forward(self, through: Callable[..., Any] | None = None, **given: Any) -> Any:
+        model = self.model if through is None else through
         inputs = self._inputs.first(given["positions"].shape[-1])
-        return self._call(self.model if through is None else through, given, inputs)
+        return self._call(model, given, inputs, only_decodes(self.shape))
 
 
 class _AfterChat(CudaGraphManager):
     """Captures shapes that chat has just run and captured."""
 
+    _model: _Captured
     _has_chats_kernels: bool
 
     def capture(
@@ -54,7 +68,7 @@ class _AfterChat(CudaGraphManager):
         stream: torch.cuda.Stream | None = None,
     ) -> None:
         def create(shape: BatchExecutionDescriptor) -> Callable[[CUDAGraphMode], None]:
-            self._shape = shape
+            self._model.shape = shape
             return create_forward_fn(shape)
 
         self._warm: set[Hashable] = set()
@@ -68,13 +82,10 @@ class _AfterChat(CudaGraphManager):
         code is new. It autotunes when first run, so it needs one warm-up for each range
         of sizes.
         """
-        config, size = self.compilation_config, self._shape.num_tokens
+        config, shape = self.compilation_config, self._model.shape
+        size = shape.num_tokens
         ranges = tuple(size in each for each in config.get_compile_ranges())
-        code = (
-            self._shape.cg_mode,
-            ranges,
-            size in (config.compile_sizes or ()) and size,
-        )
+        code = shape.cg_mode, ranges, size in (config.compile_sizes or ()) and size
         if code not in self._warm or not self._has_chats_kernels:
             self._warm.add(code)
             super()._warmup_for_capture(forward_fn)
@@ -89,13 +100,26 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
         call: Call,
         make_inputs: Callable[[int], Inputs],
         compiled: bool,
+        has_own_kernels: bool,
     ) -> None:
-        """Capture PoC's graphs. Chat's must have been captured already."""
+        """Capture PoC's graphs. Chat's must have been captured already.
+
+        `has_own_kernels` says that a compiled step still runs some code that chat's
+        does not, and that may compile for a new shape.
+        """
         chat = runner.cudagraph_manager
         assert chat is not None
-        # Share chat's settings, memory pool, stream and output buffers.
-        vars(self).update(vars(chat), graphs={}, breakable_cg_runner=None)
-        self._has_chats_kernels = compiled or not has_compiled_submodule(runner.model)
+        super().__init__(
+            chat.vllm_config,
+            chat.device,
+            chat.cudagraph_mode,
+            chat.decode_max_reqs,
+            chat.lora_capture_cases,
+            chat.varlen_decode,
+        )
+        self._share_with(chat)
+        differs = has_own_kernels if compiled else has_compiled_submodule(runner.model)
+        self._has_chats_kernels = not differs
         # Piecewise graphs need a compiled model or upstream's breakable graphs.
         if not (compiled or self.use_breakable_cg):
             self.cudagraph_mode = CUDAGraphMode.FULL_DECODE_ONLY
@@ -106,7 +130,7 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
                 for desc in descs
                 if desc.uniform_token_count in (None, 1) and not desc.num_active_loras
             ]
-            for mode, descs in chat._capture_descs.items()
+            for mode, descs in self._capture_descs.items()
             if mode == CUDAGraphMode.FULL or self.cudagraph_mode.has_mode(mode)
         }
         self._shapes = {d for descs in self._capture_descs.values() for d in descs}
@@ -136,6 +160,16 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
             full = CUDAGraphMode.FULL
             chat._capture_descs.get(full, []).extend(self._capture_descs.get(full, []))
 
+    def _share_with(self, chat: ModelCudaGraphManager) -> None:
+        """No two graphs run at once, so ours need no memory beside chat's."""
+        self.pool, self.capture_stream = chat.pool, chat.capture_stream
+        self.hidden_states = chat.hidden_states
+        self.aux_hidden_states = chat.aux_hidden_states
+        self.intermediate_tensors = chat.intermediate_tensors
+        # Upstream sets these while it measures the graphs' memory on a few of them.
+        self._max_full_descs_to_capture = chat._max_full_descs_to_capture
+        self._capture_mem_samples = chat._capture_mem_samples
+
     def __contains__(self, shape: BatchExecutionDescriptor) -> bool:
         return shape in self._shapes
 
@@ -156,4 +190,5 @@ class PocGraphs(ModelCudaGraphManager, _AfterChat):  # type: ignore[misc]
         if shape.cg_mode == CUDAGraphMode.FULL:
             return self.run_fullgraph(shape)
         mark_as_replay()
+        self._model.shape = shape
         return self.run_pw_graph(self._model, model_inputs)

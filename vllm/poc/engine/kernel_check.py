@@ -21,6 +21,7 @@ from vllm.poc.tables import KEEP_LOGITS
 # What two float32 results may differ by, if they take a logarithm or sum in any order.
 _ROUNDING = 1e-5
 _TWIN_ROWS = 1024
+_EPS = 1e-6
 _K_DIMS = (12, MAX_K_DIM)
 
 
@@ -34,6 +35,8 @@ class Sizes:
     vocab_size: int
     experts: list[tuple[int, int]]
     """For each seeded gate, its number of experts and how many of them it picks."""
+    fused: str | None
+    """The fused kernel that the model uses."""
 
 
 def _differ(ours: torch.Tensor, twins: torch.Tensor) -> torch.Tensor:
@@ -67,6 +70,9 @@ class KernelCheck:
             "project": self._project(),
             "score": self._score(),
         }
+        fused = {"reflect_add": self._reflect_add, "reflect_mix": self._reflect_mix}
+        if name := self._sizes.fused:
+            checks[name] = fused[name]()
         return [name for name, flags in checks.items() if any(map(bool, list(flags)))]
 
     def _words(self, *shape: int) -> torch.Tensor:
@@ -106,6 +112,31 @@ class KernelCheck:
         ours = self._kernels.reflect(self._states, v)
         for part in self._parts(len(ours)):
             yield _differ(ours[part], TWINS.reflect(self._states[part], v))
+
+    def _reflect_add(self) -> Iterator[torch.Tensor]:
+        x, v = self._states, direction(self._words(1)[0], self._sizes.hidden_size)
+        for weight in (None, x[0]):
+            ours = self._kernels.reflect_add(x, x.flip(1), v, weight, _EPS)
+            for part in self._parts(len(x)):
+                expected = TWINS.reflect_add(x[part], x[part].flip(1), v, weight, _EPS)
+                yield _differ(ours[0][part], expected[0])
+                if weight is not None:
+                    yield _stray(ours[1][part], expected[1])
+
+    def _reflect_mix(self) -> Iterator[torch.Tensor]:
+        count, num_streams = self._sizes.num_tokens, self._sizes.num_streams
+        v = direction(self._words(1)[0], self._sizes.hidden_size)
+        x, streams = self._states[:count], self._states.view(count, num_streams, -1)
+        post, comb = (
+            self._upload(self._rng.random((count, num_streams, width), np.float32))
+            for width in (1, num_streams)
+        )
+        ours = streams.clone()
+        self._kernels.reflect_mix(x, ours, v, post, comb)
+        for part in self._parts(count):
+            expected = streams[part].clone()
+            TWINS.reflect_mix(x[part], expected, v, post[part], comb[part])
+            yield _differ(ours[part], expected)
 
     def _feed(self) -> Iterator[torch.Tensor]:
         sizes, rng = self._sizes, self._rng

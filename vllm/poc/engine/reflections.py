@@ -5,12 +5,12 @@ seeded by the block hash and the layer's index. In this file a "block" is one of
 blockchain's, and a "replay" is that of a CUDA graph.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.poc import seeds
+from vllm.poc.engine.rows import Rows
 from vllm.poc.gpu_random import direction
 from vllm.poc.kernels import Kernels
 from vllm.utils import torch_utils
@@ -86,19 +87,44 @@ def reflects_in_prefill(model: nn.Module) -> bool:
 class _Step:
     kernels: Kernels
     vectors: Vectors
+    last_rows: Rows | None
     num_reflected: int = 0
 
 
-def _reflect(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+class Turn(NamedTuple):
+    """What it takes to reflect one layer's output."""
+
+    kernels: Kernels
+    vector_for: Callable[[torch.Tensor], torch.Tensor]
+    rows: Rows | None
+    """The only rows that will be read."""
+
+
+def next_turn() -> Turn:
     step: _Step = get_forward_context().additional_kwargs[_CONTEXT_KEY]
-    # Some models keep their residual in float32.
-    tables = [step.vectors.get(x.dtype, step.vectors[torch.float32]) for x in outputs]
+    exact = step.vectors[torch.float32]
     # A surplus call wraps around here, and `Reflections.applied` then raises.
-    row = step.num_reflected % len(tables[0])
+    row = step.num_reflected % len(exact)
     step.num_reflected += 1
-    return [
-        step.kernels.reflect(x, v[row]) for x, v in zip(outputs, tables, strict=True)
-    ]
+    return Turn(
+        step.kernels,
+        # Some models keep their residual in float32.
+        lambda x: step.vectors.get(x.dtype, exact)[row],
+        step.last_rows if row == len(exact) - 1 else None,
+    )
+
+
+def expect_turn(row: int) -> None:
+    if get_forward_context().additional_kwargs[_CONTEXT_KEY].num_reflected != row:
+        raise RuntimeError(_OUT_OF_ORDER)
+
+
+def _reflect(outputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    kernels, vector_for, rows = next_turn()
+    if rows is None or not rows.is_whole(outputs[0]):
+        return [kernels.reflect(x, vector_for(x)) for x in outputs]
+    few = map(rows.gather, outputs)
+    return [rows.spread(kernels.reflect(x, vector_for(x))) for x in few]
 
 
 # The compiler cannot see into a custom op, so it cannot fuse away the protocol's
@@ -122,10 +148,9 @@ def _hook(row: int, layer: nn.Module, args: Any, output: Any) -> Any:
             )
     if torch.compiler.is_compiling():
         reflected = torch.ops.vllm.poc_reflect_next(wanted)
-    elif get_forward_context().additional_kwargs[_CONTEXT_KEY].num_reflected == row:
-        reflected = _reflect(wanted)
     else:
-        raise RuntimeError(_OUT_OF_ORDER)
+        expect_turn(row)
+        reflected = _reflect(wanted)
     if not isinstance(output, tuple):
         return reflected[0]
     return (*reflected, *output[len(wanted) :])
@@ -178,12 +203,19 @@ class Reflections:
         return self._vectors
 
     @contextmanager
-    def applied(self, vectors: Vectors, kernels: Kernels) -> Iterator[None]:
-        """Hook the layers for one forward pass. Chat steps run without hooks."""
-        step = _Step(kernels, vectors)
+    def applied(
+        self, vectors: Vectors, kernels: Kernels, rows: Rows | None, is_fused: bool
+    ) -> Iterator[None]:
+        """Hook the layers for one forward pass. Chat steps run without hooks.
+
+        Of the last layer only `rows` are reflected. If `is_fused`, the layers before it
+        are left to `fusion`.
+        """
+        step = _Step(kernels, vectors, rows)
         get_forward_context().additional_kwargs[_CONTEXT_KEY] = step
+        numbered = list(enumerate(self._layers.values()))
         with ExitStack() as hooks:
-            for row, layer in enumerate(self._layers.values()):
+            for row, layer in numbered[-1:] if is_fused else numbered:
                 hooks.enter_context(layer.register_forward_hook(partial(_hook, row)))
             yield
         # A missed reflection would give wrong vectors, which the network punishes.

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
+from vllm.poc.engine.rows import Rows
 from vllm.poc.engine.slots import Slots
 from vllm.poc.kernels import Kernels
 from vllm.poc.spans import Span, input_spans
@@ -74,6 +75,23 @@ class Step:
             spans += input_spans(nonce.input_seeds, size, begin, end, row * width)
         return spans
 
+    def _scored(self) -> tuple[np.ndarray, np.ndarray]:
+        """The rows that the head reads, nonces' last ones first, and all claims."""
+        last_rows = self._starts + self._batch.num_scheduled_tokens - 1
+        claimed = self._slots.claimed[self._owners, self._steps]
+        # A validator scores every step that it runs, and a miner only its newest.
+        earlier = (self._offsets >= 0) & (claimed >= 0) & bool(self.leader.chain)
+        earlier[last_rows] = False
+        return np.concatenate([last_rows, np.flatnonzero(earlier)]), claimed
+
+    def few_rows(self, axis: int) -> Rows | None:
+        """The rows that the head will read, unless they are most of the step."""
+        indices, _ = self._scored()
+        if 2 * len(indices) > len(self._owners):
+            return None
+        uploaded = self._slots.upload(indices.astype(np.int64))
+        return Rows(uploaded, self._batch.num_tokens_after_padding, axis)
+
     def vectors(self, hidden: torch.Tensor) -> torch.Tensor:
         """The prefill scheme's result for each nonce, if this step ends its prompt."""
         seeds = self._slots.seeds[:, Seed.PICK : Seed.PICK + self.leader.k_dim]
@@ -86,12 +104,8 @@ class Step:
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         """Each nonce's next point, and all their margins so far if one of them ends."""
         slots, batch = self._slots, self._batch
-        last_rows = self._starts + batch.num_scheduled_tokens - 1
-        claimed = slots.claimed[self._owners, self._steps]
-        # A validator scores every step that it runs, and a miner only its newest.
-        earlier = (self._offsets >= 0) & (claimed >= 0)
-        earlier[last_rows] = False
-        rows = np.concatenate([last_rows, np.flatnonzero(earlier)])
+        rows, claimed = self._scored()
+        last_rows = rows[: len(self._starts)]
         columns = rows, self._owners[rows], self._steps[rows], claimed[rows]
         scored = slots.upload(np.stack(columns, 1, dtype=np.int32))
         tokens = self._kernels.score(

@@ -24,7 +24,7 @@ from vllm.poc import chain
 from vllm.poc.engine import compiled
 from vllm.poc.engine.beacon import Beacon
 from vllm.poc.engine.gates import Gates, MissedGateError
-from vllm.poc.engine.graphs import PocGraphs
+from vllm.poc.engine.graphs import PocGraphs, only_decodes
 from vllm.poc.engine.kernel_check import KernelCheck, Sizes
 from vllm.poc.engine.reflections import (
     Reflections,
@@ -33,6 +33,8 @@ from vllm.poc.engine.reflections import (
     reflects_in_prefill,
 )
 from vllm.poc.engine.refusals import check_model
+from vllm.poc.engine.rows import Rows
+from vllm.poc.engine.savings import Savings
 from vllm.poc.engine.slots import Slots
 from vllm.poc.engine.step import Inputs, Step
 from vllm.poc.kernels import TWINS, Kernels
@@ -69,6 +71,9 @@ class PocWorker:
         )
         self._reflects_in_prefill = reflects_in_prefill(model)
         self._gates = Gates(layers.values())
+        self._savings = Savings(
+            model, layers, self._gates, self._kernels, runner.vllm_config
+        )
         self._shortcuts = [m for m in model.modules() if _SHORTCUT in vars(m)]
         self._reads_token_ids = requires_raw_input_tokens(model)
         self._stage = get_pp_group().rank_in_group
@@ -85,6 +90,7 @@ class PocWorker:
         self._trial: NonceParams | None = None
         self._step: Step
         self._way = Way()
+        self._looks_like_decoding = False
         self.graph_stats: CUDAGraphStat | None = None
         """Statistics of the CUDA graph that ran the last step, if one did."""
         logger.info(
@@ -99,6 +105,7 @@ class PocWorker:
             type(model).__name__,
             "both schemes" if self._reflects_in_prefill else "the decode scheme only",
         )
+        logger.info("PoC saves work on this rank by %s", self._savings)
 
     # These are made at first use, because a deep sleep discards the memory that was
     # allocated while the model loaded.
@@ -131,7 +138,9 @@ class PocWorker:
     @property
     def is_eager(self) -> bool:
         """Whether the current step must have no CUDA graph, and no padding for one."""
-        return self.active and self._way.path is not Path.FAST
+        return self.active and (
+            self._way.path is not Path.FAST or self._looks_like_decoding
+        )
 
     def survey(self) -> dict[str, Any]:
         """What the API server must know of this rank."""
@@ -155,13 +164,19 @@ class PocWorker:
             getattr(runner.model_config.hf_text_config, "hc_mult", None) or 1,
             runner.vocab_size,
             self._gates.sizes(),
+            self._savings.fused_kernel,
         )
         return KernelCheck(self._kernels, sizes, self._slots).wrong_kernels()
 
     def begin_step(self, step: "SchedulerOutput") -> bool:
         self._arrivals = step.poc if self._trial is None else {}
         if self._arrivals is not None:
-            self._way = (self._trial or self._any_nonce(step)).way
+            nonce = self._trial or self._any_nonce(step)
+            self._way = nonce.way
+            # The runner would pick a graph that serves only the decode scheme.
+            self._looks_like_decoding = nonce.chain is None and (
+                step.total_num_scheduled_tokens == len(step.num_scheduled_tokens)
+            )
         return self.active
 
     def _any_nonce(self, step: "SchedulerOutput") -> NonceParams:
@@ -210,9 +225,13 @@ class PocWorker:
         """Capture a graph beside each one that the runner has just captured."""
         if self._fastest is not Path.FAST:
             return
-        call = partial(self._call, vectors=self._reflections.load(None), way=Way())
+        vectors = self._reflections.load(None)
         self._graphs[self._runner.cudagraph_manager] = PocGraphs(
-            self._runner, call, self._make_inputs, self._compiled
+            self._runner,
+            partial(self._call, vectors=vectors, way=Way(), rows=None),
+            self._make_inputs,
+            self._compiled,
+            self._savings.has_own_kernels,
         )
 
     def _current_graphs(self) -> PocGraphs | None:
@@ -234,11 +253,14 @@ class PocWorker:
         make = self._reflections.load if is_fast else self._reflections.vectors
         vectors = make(step.leader.block_hash if reflects else None)
 
+        if only_decodes(shape) and not decodes:
+            raise RuntimeError("the prefill scheme was given the decode scheme's graph")
         # Attention's metadata for a padded full graph is valid only in that graph.
         is_full = shape is not None and shape.cg_mode == CUDAGraphMode.FULL
         skips = way.skips_graphs and not (is_full and size > batch.num_tokens)
-        graphs = self._current_graphs() if is_fast and not skips else None
-        if graphs is not None and shape is not None and shape in graphs:
+        graphs = self._current_graphs() if is_fast else None
+        has_graph = graphs is not None and shape is not None and shape in graphs
+        if graphs and shape and has_graph and not skips:
             step.feed(graphs.inputs.first(size), runner.vocab_size)
             self.graph_stats = make_cudagraph_stats(shape, batch.num_tokens)
             return graphs.replay(shape, model_inputs)
@@ -248,12 +270,17 @@ class PocWorker:
         inputs = self._make_inputs(size)
         step.feed(inputs, runner.vocab_size)
         # Hooks that would change nothing are left out, unless this stands for a graph.
-        if not (decodes or way.skips_graphs):
+        if not (decodes or has_graph):
             inputs = inputs._replace(routes=None)
-        hooked = reflects or way.skips_graphs or (is_fast and self._compiled)
-        return self._call(
-            runner.model, model_inputs, inputs, vectors if hooked else None, way
-        )
+        hooked = reflects or has_graph or (is_fast and self._compiled)
+        is_seeded, rows = only_decodes(shape), None
+        # A trial must find the memory for a validation, which may read every row.
+        if not (has_graph or (decodes and self._trial)):
+            is_seeded = decodes
+            if self._savings.uses_rows(way):
+                rows = step.few_rows(self._savings.token_axis)
+        given = runner.model, model_inputs, inputs, is_seeded
+        return self._call(*given, vectors if hooked else None, way, rows)
 
     def _kernels_of(self, way: Way) -> Kernels:
         return TWINS if way.path is Path.PLAIN else self._kernels
@@ -285,8 +312,10 @@ class PocWorker:
         model: Callable[..., Any],
         model_inputs: dict[str, Any],
         inputs: Inputs,
+        is_seeded: bool,
         vectors: Vectors | None,
         way: Way,
+        rows: Rows | None,
     ) -> Any:
         get_forward_context().skip_compiled = True  # Chat's graph has no reflections.
         if way.path is Path.FAST:
@@ -297,9 +326,16 @@ class PocWorker:
             for module in self._shortcuts:
                 stack.callback(setattr, module, _SHORTCUT, getattr(module, _SHORTCUT))
                 setattr(module, _SHORTCUT, None)
+            routes, is_fused = inputs.routes, False
+            if way.path is not Path.PLAIN:
+                savings = self._savings.applied(
+                    routes, is_seeded, vectors is not None, rows
+                )
+                routes, is_fused = stack.enter_context(savings)
             if vectors is not None:
-                stack.enter_context(self._reflections.applied(vectors, kernels))
-            stack.enter_context(self._gates.applied(inputs.routes, kernels))
+                hooks = self._reflections.applied(vectors, kernels, rows, is_fused)
+                stack.enter_context(hooks)
+            stack.enter_context(self._gates.applied(routes, kernels))
             return model(**model_inputs | ours)
 
     def sample(

@@ -27,6 +27,26 @@ class Backend(Protocol):
 
     def reflect(self, out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None: ...
 
+    def reflect_add(
+        self,
+        total: torch.Tensor,
+        normed: torch.Tensor | None,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        v: torch.Tensor,
+        weight: torch.Tensor | None,
+        eps: float,
+    ) -> None: ...
+
+    def reflect_mix(
+        self,
+        x: torch.Tensor,
+        streams: torch.Tensor,
+        v: torch.Tensor,
+        post: torch.Tensor,
+        comb: torch.Tensor,
+    ) -> None: ...
+
     def feed(
         self,
         embeddings: torch.Tensor | None,
@@ -63,16 +83,31 @@ class Backend(Protocol):
     ) -> None: ...
 
 
+def _expect(
+    x: torch.Tensor,
+    like: torch.Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype | None = None,
+) -> None:
+    wanted = shape, dtype or like.dtype, like.device
+    if (x.shape, x.dtype, x.device) != wanted or not x.is_contiguous():
+        found = tuple(x.shape), x.dtype, x.device
+        raise ValueError(f"a kernel needs a contiguous tensor of {wanted}, not {found}")
+
+
 class Kernels:
     """A back end's kernels, behind checks that prevent out-of-bounds access."""
 
-    def __init__(self, backend: Backend, name: str) -> None:
+    def __init__(self, backend: Backend, name: str, fuses: bool = False) -> None:
         self._backend = backend
         self.name = name
+        self.fuses = fuses
+        """Whether `reflect_add` and `reflect_mix` are quicker than their parts."""
 
     @classmethod
     def for_device(cls, device: torch.device) -> "Kernels":
-        return cls(*choose(device, __name__))
+        backend, name = choose(device, __name__)
+        return cls(backend, name, fuses=name == "Triton")
 
     def fill_normal(self, out: torch.Tensor, spans: Sequence[Span]) -> None:
         """Write each span into the flattened `out`, cast to its dtype."""
@@ -130,6 +165,52 @@ class Kernels:
         if x.numel():
             self._backend.reflect(out, x, v.to(x.dtype).contiguous())
         return out
+
+    def reflect_add(
+        self,
+        x: torch.Tensor,
+        residual: torch.Tensor,
+        v: torch.Tensor,
+        weight: torch.Tensor | None = None,
+        eps: float = 0.0,
+        in_place: bool = False,
+    ) -> list[torch.Tensor]:
+        """The sum of the two reflections and, given a weight, the sum's RMS norm.
+
+        With `in_place` they may overwrite `residual` and `x`.
+        """
+        v = v.to(x.dtype).contiguous()
+        x, residual = x.contiguous(), residual.contiguous()
+        _expect(residual, x, (len(x), *v.shape))
+        _expect(x, v, (len(x), len(v)))
+        total, normed = residual if in_place else torch.empty_like(x), None
+        if weight is not None:
+            _expect(weight, x, v.shape, weight.dtype)
+            normed = x if in_place else torch.empty_like(x)
+        if x.numel():
+            self._backend.reflect_add(total, normed, x, residual, v, weight, eps)
+        return [total] if normed is None else [total, normed]
+
+    def reflect_mix(
+        self,
+        x: torch.Tensor,
+        streams: torch.Tensor,
+        v: torch.Tensor,
+        post: torch.Tensor,
+        comb: torch.Tensor,
+    ) -> None:
+        """Reflect `x` and a token's residual streams, and mix them into the streams.
+
+        Stream `j` becomes `post[j]·x` plus the sum of `comb[i, j]·streams[i]`.
+        """
+        x, v = x.contiguous(), v.to(x.dtype).contiguous()
+        num_tokens, count = streams.shape[:2]
+        _expect(x, v, (num_tokens, len(v)))
+        _expect(streams, x, (num_tokens, count, *v.shape))
+        _expect(post, x, (num_tokens, count, 1), torch.float32)
+        _expect(comb, x, (num_tokens, count, count), torch.float32)
+        if x.numel():
+            self._backend.reflect_mix(x, streams, v, post, comb)
 
     def feed(
         self,

@@ -29,4 +29,5 @@ def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:
 
 
 feed = partial(twins.feed, fill_rows=fill_rows)
+reflect_add, reflect_mix = twins.reflect_add, twins.reflect_mix
 route, project, score = twins.route, twins.project, twins.score

@@ -6,26 +6,27 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm.poc.kernels.triton_fused import reflect_add as reflect_add
+from vllm.poc.kernels.triton_fused import reflect_mix as reflect_mix
 from vllm.poc.kernels.triton_heads import project as project
 from vllm.poc.kernels.triton_heads import score as score
 from vllm.poc.kernels.triton_inputs import feed as feed
 from vllm.poc.kernels.triton_inputs import route as route
-from vllm.poc.kernels.triton_math import OPTIONS, narrow, normal_pair
-from vllm.poc.kernels.twins import SUM_WIDTH
+from vllm.poc.kernels.triton_math import (
+    OPTIONS,
+    PIECE,
+    load_piece,
+    narrow,
+    normal_pair,
+    ordered_sum,
+    rounded,
+)
 from vllm.poc.spans import Span, row_spans
 
 NORMAL_OPTIONS = OPTIONS
 # One warp per row keeps the sum out of shared memory.
 REFLECT_OPTIONS = OPTIONS | {"num_warps": 1}
 PAIRS_PER_PROGRAM = 1024
-
-_SUM_WIDTH = tl.constexpr(SUM_WIDTH)
-_SUM_LEVELS = tl.constexpr(SUM_WIDTH.bit_length() - 1)
-
-
-@triton.jit
-def _round(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    return narrow(x, dtype).to(tl.float32)
 
 
 # Specialising on the count would compile again in the middle of a round.
@@ -54,31 +55,22 @@ def normal_kernel(
 
 
 @triton.jit
-def _load(row: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    return tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
-
-
-@triton.jit
 def reflect_kernel(
     out: tl.tensor, x: tl.tensor, v: tl.tensor, WIDTH: tl.constexpr
 ) -> None:
     dtype: tl.constexpr = x.dtype.element_ty
     row = tl.program_id(0).to(tl.int64) * WIDTH
 
-    sums = tl.zeros([_SUM_WIDTH], tl.float32)
-    for start in tl.static_range(0, WIDTH, _SUM_WIDTH):
-        columns = start + tl.arange(0, _SUM_WIDTH)
-        sums += _round(_load(x + row, columns, WIDTH) * _load(v, columns, WIDTH), dtype)
-    # The sum is halved level by level. Adding two values has only one result, whatever
-    # layout the compiler picks.
-    for level in tl.static_range(1, _SUM_LEVELS + 1):
-        sums = tl.sum(tl.reshape(sums, [2, _SUM_WIDTH >> level]), 0)
-    twice = _round(2.0 * _round(tl.sum(sums, 0), dtype), dtype)
+    sums = tl.zeros([PIECE], tl.float32)
+    for start in tl.static_range(0, WIDTH, PIECE):
+        products = load_piece(x + row, start, WIDTH) * load_piece(v, start, WIDTH)
+        sums += rounded(products, dtype)
+    twice = rounded(2.0 * rounded(ordered_sum(sums), dtype), dtype)
 
-    for start in tl.static_range(0, WIDTH, _SUM_WIDTH):
-        columns = start + tl.arange(0, _SUM_WIDTH)
-        along = _round(twice * _load(v, columns, WIDTH), dtype)
-        reflected = narrow(_load(x + row, columns, WIDTH) - along, dtype)
+    for start in tl.static_range(0, WIDTH, PIECE):
+        along = rounded(twice * load_piece(v, start, WIDTH), dtype)
+        reflected = narrow(load_piece(x + row, start, WIDTH) - along, dtype)
+        columns = start + tl.arange(0, PIECE)
         tl.store(out + row + columns, reflected, columns < WIDTH)
 
 

@@ -3,9 +3,15 @@
 import triton
 import triton.language as tl
 
+from vllm.poc.kernels.twins import SUM_WIDTH
+
 # A fused multiply-add would skip one of the protocol's roundings.
 OPTIONS = {"num_warps": 4, "enable_fp_fusion": False}
 
+PIECE = tl.constexpr(SUM_WIDTH)
+"""A reflection takes a row in pieces of this length."""
+
+_SUM_LEVELS = tl.constexpr(SUM_WIDTH.bit_length() - 1)
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -20,6 +26,28 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         narrowed = x.to(dtype)
     return narrowed
+
+
+@triton.jit
+def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    return narrow(x, dtype).to(tl.float32)
+
+
+@triton.jit
+def load_piece(row: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    columns = start + tl.arange(0, PIECE)
+    return tl.load(row + columns, columns < WIDTH, 0.0).to(tl.float32)
+
+
+@triton.jit
+def ordered_sum(sums: tl.tensor) -> tl.tensor:
+    """Halve a piece level by level.
+
+    Adding two values has only one result, whatever layout the compiler picks.
+    """
+    for level in tl.static_range(1, _SUM_LEVELS + 1):
+        sums = tl.sum(tl.reshape(sums, [2, PIECE >> level]), 0)
+    return tl.sum(sums, 0)
 
 
 @triton.jit

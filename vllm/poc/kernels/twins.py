@@ -47,8 +47,43 @@ def _ordered_sum(x: torch.Tensor) -> torch.Tensor:
     return sums
 
 
+def _reflected(x: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    return x - 2 * _ordered_sum(x * v).to(x.dtype) * v
+
+
 def reflect(out: torch.Tensor, x: torch.Tensor, v: torch.Tensor) -> None:
-    out.copy_(x - 2 * _ordered_sum(x * v).to(x.dtype) * v)
+    out.copy_(_reflected(x, v))
+
+
+def reflect_add(
+    total: torch.Tensor,
+    normed: torch.Tensor | None,
+    x: torch.Tensor,
+    residual: torch.Tensor,
+    v: torch.Tensor,
+    weight: torch.Tensor | None,
+    eps: float,
+) -> None:
+    """The norm rounds as upstream's CUDA kernel does: the sum, and then its result."""
+    total.copy_(_reflected(x, v) + _reflected(residual, v))
+    if normed is not None and weight is not None:
+        wide = total.float()
+        mean = _ordered_sum(wide * wide) / wide.shape[-1]
+        normed.copy_(wide * (1 / (mean + eps).sqrt()) * weight)
+
+
+def reflect_mix(
+    x: torch.Tensor,
+    streams: torch.Tensor,
+    v: torch.Tensor,
+    post: torch.Tensor,
+    comb: torch.Tensor,
+) -> None:
+    """The mix is summed in float32, in the order of upstream's kernel."""
+    mixed = post * _reflected(x, v).unsqueeze(1)
+    for index, stream in enumerate(_reflected(streams, v).unbind(1)):
+        mixed += comb[:, index, :, None] * stream.unsqueeze(1)
+    streams.copy_(mixed)
 
 
 def feed(

@@ -84,9 +84,11 @@ class Probes:
         """It fills a step of `num_tokens`, and in the decode scheme every slot too."""
         if scheme is Scheme.PREFILL:
             num_tokens = min(num_tokens, _CPU_TOKENS) if self._is_cpu else num_tokens
-            count = min(_NONCES_PER_STEP, self._num_slots)
+            # A step leaves slots for the other pipeline stages.
+            num_stages = self._config.parallel_config.pipeline_parallel_size
+            count = min(_NONCES_PER_STEP, max(1, self._num_slots // num_stages))
             seq_len = min(self._poc.seq_len or _PREFILL_LEN, cdiv(num_tokens, count))
-            count = min(cdiv(num_tokens, seq_len), self._num_slots)
+            count = min(max(cdiv(num_tokens, seq_len), FIRST_SAMPLE), self._num_slots)
             return self._of(scheme, count, seq_len)
         if self._is_cpu:
             return self._of(scheme, min(FIRST_SAMPLE, self._num_slots), 2)
