@@ -15,7 +15,7 @@ from tests.support.receiver import Receiver, wait_until
 from tests.support.server import Server
 from vllm.config.poc import PocConfig
 
-_WAVE, _BLOCK_SIZE, _LENGTH = 48, 32, 256
+_WAVE, _BLOCK_SIZE, _LENGTH = 32, 32, 64
 _DECODE = {"decode": True, "seq_len": _LENGTH, "max_tokens": _LENGTH, "batch_size": 0}
 _FLAGS = [
     "--enable-poc",
@@ -59,7 +59,10 @@ def _networks_way(server: Server, window: float) -> int:
 def _decode(model: str, args: argparse.Namespace) -> None:
     flags = f"--poc-window={args.window}", "--poc-callback-timeout=0.5"
     with Server(model, *_FLAGS, *flags) as server:
-        server.generate(range(_WAVE), **_DECODE)
+        for _ in range(2):
+            start = time.monotonic()
+            server.generate(range(_WAVE), **_DECODE)
+        report("a whole wave", [time.monotonic() - start], "s")
         ours, theirs, shares = [], [], []
         for _ in range(args.rounds):
             paid, share = _round(server, args.window)

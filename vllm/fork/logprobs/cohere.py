@@ -27,8 +27,8 @@ class Cohere(CohereServingChatV2):
     def _create_chat_logprobs(  # type: ignore[override]
         self, token_ids: Sequence[int], top_logprobs: Any, **options: Any
     ) -> ChatCompletionLogProbs:
-        create: Callable[..., ChatCompletionLogProbs]
-        create = partial(super()._create_chat_logprobs, **options)
+        stock: Callable[..., ChatCompletionLogProbs] = super()._create_chat_logprobs
+        create = partial(stock, **options)
         unwritten = _Unwritten()  # type: ignore[call-arg]
         unwritten._create = lambda block: create(token_ids[block], top_logprobs[block])
         return unwritten
