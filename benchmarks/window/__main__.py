@@ -14,8 +14,8 @@ simulated.add_argument("--hours", type=float, help="one round, against whole wav
 
 served = names.add_parser("served", help="a real server, with a short window")
 served.add_argument("scheme", choices=["prefill", "decode"])
-served.add_argument("--window", type=float, default=20, help="seconds")
-served.add_argument("--rounds", type=int, default=4)
+served.add_argument("--window", type=float, default=10, help="seconds")
+served.add_argument("--rounds", type=int, default=12)
 
 args = parser.parse_args()
 import_module(f"{__package__}.{args.name}").main(args)

@@ -4,8 +4,6 @@ Nothing is sent over it. ZeroMQ's own thread answers heartbeats without the GIL,
 socket answers during a step of any length, and stops if its process or node does.
 """
 
-from typing import Any
-
 import zmq
 
 from vllm.utils.network_utils import (
@@ -17,7 +15,7 @@ from vllm.utils.network_utils import (
 
 class Beacon:
     def __init__(self, across_nodes: bool) -> None:
-        self.socket: Any = zmq.Context.instance().socket(zmq.PULL)
+        self.socket = zmq.SyncSocket(zmq.Context.instance(), zmq.PULL)
         self.socket.rcvhwm, self.socket.maxmsgsize = 1, 256
         if not across_nodes:
             self.socket.bind(get_open_zmq_ipc_path())
