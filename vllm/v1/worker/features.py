@@ -18,3 +18,13 @@ def equip(sampler: Any, config: "VllmConfig") -> None:
         from vllm.replay.engine.noise import NetworkNoise
 
         sampler.noise = NetworkNoise(config, sampler)
+
+
+def score_replays(
+    runner: Any, hidden_states: Any, batch: Any, masks: Any, output: Any
+) -> None:
+    """Add to the sampler's `output` the scores of the replays that `masks` brings."""
+    if masks is not None and masks.replays:
+        from vllm.replay.engine.worker import score
+
+        output.results = score(runner, hidden_states, batch, masks.replays)
