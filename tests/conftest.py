@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -27,6 +29,14 @@ def pytest_collection_modifyitems(items):
     slow = {item.path for item in items if item.get_closest_marker("slow")}
     places = {name: place - len(_LONGEST) for place, name in enumerate(_LONGEST)}
     items.sort(key=lambda item: places.get(item.path.stem, item.path not in slow))
+
+
+@pytest.fixture(autouse=True)
+def _open_log():
+    """vLLM may have bound its log to an earlier test's capture, which is now closed."""
+    for handler in logging.getLogger("vllm").handlers:
+        if getattr(getattr(handler, "stream", None), "closed", False):
+            handler.stream = sys.__stdout__
 
 
 @pytest.fixture(scope="session")

@@ -72,7 +72,7 @@ def test_the_triton_kernels_pass_under_the_interpreter(check, monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     status, cases = check("--cases=kernels", "--patience=10")
     findings = [each for c in cases["kernels"]["checks"] for each in c["findings"]]
-    assert (status, len(findings)) == (0, 43)
+    assert (status, len(findings)) == (0, 46)
 
 
 def test_one_wrong_element_fails_a_kernel(monkeypatch):

@@ -1,5 +1,7 @@
 """A field that would change the answer is honoured or refused, and never ignored."""
 
+from types import SimpleNamespace
+
 import pytest
 from starlette.testclient import TestClient
 
@@ -81,6 +83,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(served, fields, named):
 
 def test_a_replay_without_the_flag_names_it_and_blames_no_claim():
     client = TestClient(build_app(parse(), ("generate",)))
+    client.app.state.engine_client = SimpleNamespace()
     for route in (CHAT, "/invocations"):
         for field, value in REPLAY.items():
             error = client.post(route, json={"messages": HI, field: value}).json()

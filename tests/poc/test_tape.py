@@ -27,7 +27,7 @@ def test_a_replay_sees_a_new_block_only_at_a_fixed_address(kind, block):
     vectors = reflections.load("old")
     with (
         override_forward_context(ForwardContext({}, {}, {})),
-        reflections.applied(vectors, Kernels.for_device(CPU)),
+        reflections.applied(vectors, Kernels.for_device(CPU), None, False),
         capturing(Tape()) as tape,
     ):
         y = layer(x)

@@ -33,7 +33,9 @@ class PretendEngine:
             poc_config=poc_config,
             scheduler_config=SimpleNamespace(max_num_seqs=16),
             parallel_config=SimpleNamespace(
-                data_parallel_size=1, enable_fault_tolerance=False
+                data_parallel_size=1,
+                pipeline_parallel_size=1,
+                enable_fault_tolerance=False,
             ),
             cache_config=SimpleNamespace(
                 block_size=16,

@@ -32,8 +32,9 @@ def test_it_is_refused_or_under_the_profile_logged(
     assert not node.engine.paths
 
     monkeypatch.setenv("VLLM_POC_PROFILE", "gonka")
+    before = log().count(words)  # A refused round is logged too.
     node.ok(f"{POW}/{route}", node.body(**fields))
-    assert log().count(words) == 1
+    assert log().count(words) == before + 1
 
 
 def test_a_key_that_resembles_no_missing_field_changes_nothing(node):
