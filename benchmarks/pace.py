@@ -14,6 +14,7 @@ import psutil
 from benchmarks.timing import ratios, report
 from tests.nullgpu.models import MINIMAX
 from tests.nullgpu.server import NullServer
+from tests.support.server import INSPECTED
 
 PROBE = "--worker-extension-cls=benchmarks.pace_probe.PaceProbe"
 _COMPILE_CACHES = ("VLLM_CACHE_ROOT", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
@@ -23,7 +24,7 @@ def server(args: argparse.Namespace, caches: Path, *flags: str) -> NullServer:
     model = replace(MINIMAX, config=MINIMAX.config | {"num_hidden_layers": args.layers})
     env = {name: str(caches / name) for name in _COMPILE_CACHES}
     # DeepGEMM's own compiler would add the same minutes to both sides of each ratio.
-    env |= {"VLLM_SERVER_DEV_MODE": "1", "VLLM_USE_DEEP_GEMM": "0"}
+    env |= INSPECTED | {"VLLM_USE_DEEP_GEMM": "0"}
     flags += (
         *("--moe-backend=triton", "--attention-backend=FLASH_ATTN", PROBE),
         *("--gpu-memory-utilization=0.9", "--max-num-batched-tokens=32768"),
