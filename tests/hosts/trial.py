@@ -5,8 +5,6 @@ import time
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 
-import requests
-
 from tests.hosts import namespaces
 from tests.perturb.client import put_recipe, recipe_of
 from tests.replay import network
@@ -41,12 +39,6 @@ class OnHost(Server):
     def __exit__(self, *args):
         self._host.kill()  # nsenter passes no signal on.
         super().__exit__(*args)
-
-    def is_healthy(self):
-        try:
-            return self.get("/health").ok
-        except requests.ConnectionError:  # vLLM exits soon after its engine has failed.
-            return False
 
 
 def _after_a_commit(server):

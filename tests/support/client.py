@@ -58,6 +58,12 @@ class Client:
         )
         return self.poll(request_id)
 
+    def is_healthy(self):
+        try:
+            return self.get("/health").ok
+        except requests.ConnectionError:  # vLLM exits soon after its engine has failed.
+            return False
+
     def status(self):
         return self.get(f"{POW}/status").json()
 

@@ -5,7 +5,6 @@ import os
 import signal
 
 import pytest
-import requests
 
 from tests.support.client import POW
 from tests.support.receiver import wait_until
@@ -25,13 +24,6 @@ class Headless(Server):
         return True
 
 
-def is_healthy(server):
-    try:
-        return server.get("/health").ok
-    except requests.ConnectionError:  # vLLM exits soon after its engine has failed.
-        return False
-
-
 def test_a_lost_node_is_reported_and_a_slow_one_is_not(tiny_model):
     flags = ["--enable-poc", "--pipeline-parallel-size=2", "--nnodes=2"]
     flags += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
@@ -46,8 +38,8 @@ def test_a_lost_node_is_reported_and_a_slow_one_is_not(tiny_model):
         first.rpc("hold_the_gil", "25")
         num_mined = first.num_mined()
         wait_until(lambda: first.num_mined() > num_mined)
-        assert is_healthy(first)
+        assert first.is_healthy()
 
         os.killpg(second.process.pid, signal.SIGKILL)
-        wait_until(lambda: not is_healthy(first), timeout=30)
+        wait_until(lambda: not first.is_healthy(), timeout=30)
         wait_until(lambda: "PoC round failed" in first.log)
