@@ -12,7 +12,7 @@ import pytest
 import requests
 from yarl import URL
 
-from tests.release.gateway import assert_serves_what_the_gateway_passes
+from tests.gonka.release.gateway import assert_serves_what_the_gateway_passes
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.receiver import wait_until

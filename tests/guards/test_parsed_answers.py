@@ -8,7 +8,7 @@ import json
 
 import pytest
 
-from tests.release import front_end, models
+from tests.gonka.release import front_end, models
 from vllm.guards import answers
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.v1.request import Request

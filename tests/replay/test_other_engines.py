@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers.models import BPE
 
-from tests.release.gateway import assert_serves_what_the_gateway_passes
+from tests.gonka.release.gateway import assert_serves_what_the_gateway_passes
 from tests.replay.network import (
     DIGITS,
     MASKED,

@@ -9,8 +9,8 @@ from itertools import product
 
 import pytest
 
+from tests.gonka.release import front_end, models
 from tests.guards.test_parsed_answers import CALLS, CHAT, HI, holding
-from tests.release import front_end, models
 from vllm.fork import detokenizers
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.poc.cli.audit import chats

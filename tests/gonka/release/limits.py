@@ -2,8 +2,8 @@
 
 import random
 
+from tests.gonka.release.models import CONTEXT
 from tests.guards.poison import nested
-from tests.release.models import CONTEXT
 
 VOCABULARY = 2048
 _SIZES = [1, 127, 128, 129, 300, 1023, 1024, 1025]

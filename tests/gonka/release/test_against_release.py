@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from tests.release import limits, models
-from tests.release.chats import chats, misfits
+from tests.gonka.release import limits, models
+from tests.gonka.release.chats import chats, misfits
 from tools import upstream
 from tools.common import cache_dir, sha256
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest

@@ -2,8 +2,8 @@
 
 import random
 
+from tests.gonka.release.models import CONTEXT
 from tests.guards import swaps
-from tests.release.models import CONTEXT
 
 BILLING = "x-anthropic-billing-header: cc_version=1;"
 TEXTS = [

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from tests.release import models
+from tests.gonka.release import models
 from tests.support.data import ROOT
 from vllm.config import ModelConfig, VllmConfig
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
