@@ -186,8 +186,8 @@ def test_reflection(kernels, device, found):
             found(f"reflection {rows} x {width} {dtype}: bit for bit", ours.equal(twin))
 
 
-def test_fused_reflections(kernels, device, found):
-    """Against upstream's own kernels too, which the plain path runs in their place."""
+def test_reflection_and_add(kernels, device, found):
+    """Against upstream's own kernel too, which the plain path runs in its place."""
     v = direction(torch.tensor(5), 3072)
     x, residual = (torch.randn(2, ROWS, 3072) * torch.randn(3072).exp()).bfloat16()
     given = x, residual, v, (1 + torch.randn(3072) / 4).bfloat16()
@@ -199,7 +199,16 @@ def test_fused_reflections(kernels, device, found):
     same = alone.cpu().equal(total) and ours[0].equal(total)
     found(f"reflection and add, {ROWS} x 3072: bit for bit", same)
     found("their norm: the twin's, to rounding", ours[1].allclose(normed, 2**-7, 1e-5))
+    if device.type == "cuda":
+        from vllm import _custom_ops
 
+        _custom_ops.fused_add_rms_norm(*apart, there[3], 1e-6)
+        found("the add: upstream's, bit for bit", apart[1].cpu().equal(total))
+        close = apart[0].cpu().allclose(ours[1], 2**-7, 1e-5)
+        found("the norm: upstream's, to rounding", close)
+
+
+def test_reflection_and_mix(kernels, device, found):
     v = direction(torch.tensor(5), 4096)
     x, streams = (
         torch.randn(ROWS, 4096).bfloat16(),
@@ -213,17 +222,13 @@ def test_fused_reflections(kernels, device, found):
     same = mixed[1].cpu().equal(streams)
     found(f"reflection and mix, {ROWS} x 4 x 4096: bit for bit", same)
     if device.type == "cuda":
-        from vllm import _custom_ops
-        from vllm.model_executor.kernels.mhc.tilelang import mhc_post_tilelang
+        from vllm.model_executor.kernels import mhc
+        from vllm.utils.import_utils import has_tilelang
 
-        _custom_ops.fused_add_rms_norm(*apart, there[3], 1e-6)
-        found("the add: upstream's, bit for bit", apart[1].cpu().equal(total))
-        close = apart[0].cpu().allclose(ours[1], 2**-7, 1e-5)
-        found("the norm: upstream's, to rounding", close)
-        theirs = mhc_post_tilelang(*unmixed, *mixed[3:])
-        found(
-            "the mix: upstream's, to rounding", theirs.allclose(mixed[1], 2**-7, 1e-5)
-        )
+        # TileLang is too large for the kit.
+        mix = mhc.mhc_post_tilelang if has_tilelang() else mhc.mhc_post_torch
+        close = mix(*unmixed, *mixed[3:]).allclose(mixed[1], 2**-7, 1e-5)
+        found(f"the mix: that of upstream's {mix.__name__}, to rounding", close)
 
 
 def test_pick(device, found):
