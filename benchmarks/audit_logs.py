@@ -1,7 +1,7 @@
 """What `vllm poc audit` finds in lazy cheats' logs: `python -m benchmarks.audit_logs`.
 
 An executor in bfloat16 writes a log for each case, and the command checks it against a
-validator in float32. It prints the table of docs/detection.md. Its default folder is
+validator in float32. It prints a table for docs/detection.md. Its default folder is
 complete, so only another `--folder` starts servers.
 """
 

@@ -1,6 +1,6 @@
 """How a cheat's mean distance depends on the challenge and on the quantiser.
 
-`python -m benchmarks.detection_spread` prints that table of docs/detection.md. It runs
+`python -m benchmarks.detection_spread` prints a table of those distances. It runs
 the oracle and no server, so it also shows that the engine plays no part in the figures.
 """
 

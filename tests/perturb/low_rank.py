@@ -1,4 +1,4 @@
-"""Low-rank noise as docs/population.md defines it. It shares no code with vllm/."""
+"""Low-rank noise as docs/perturbation.md defines it. It shares no code with vllm/."""
 
 import hashlib
 import math
