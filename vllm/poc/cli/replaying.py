@@ -3,14 +3,13 @@
 import asyncio
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Annotated, Any
-
-from pydantic import BaseModel, Field, TypeAdapter
+from typing import Any
 
 from vllm.fork.commands.client import WORK_SECONDS, Refused
 from vllm.fork.commands.report import CommandError
 from vllm.gonka import scoring
 from vllm.gonka.models import ChatRules
+from vllm.poc.cli import positions
 from vllm.poc.cli.checks import Check
 from vllm.poc.cli.client import PocClient
 
@@ -34,35 +33,18 @@ _SAMPLERS: tuple[dict[str, Any], ...] = (
 )
 
 
-class _Entry(BaseModel):
-    token: Annotated[str, Field(pattern="^[0-9]+$")]
-    logprob: Annotated[float, Field(allow_inf_nan=False)]
-
-
-class _Position(_Entry):
-    top_logprobs: Annotated[list[_Entry], Field(min_length=1)]
-
-    @property
-    def top(self) -> dict[str, float]:
-        return {entry.token: entry.logprob for entry in self.top_logprobs}
-
-
-_POSITIONS = TypeAdapter(Annotated[list[_Position], Field(min_length=1)])
-
-
 @dataclass(frozen=True)
 class Side:
     client: PocClient
     model: str | None
 
-    async def chat(self, body: dict[str, Any]) -> list[_Position]:
+    async def chat(self, body: dict[str, Any]) -> list[positions.Position]:
         body = body | {"model": self.model}
         reply = await self.client.call(
             "/v1/chat/completions", body, needs="choices", seconds=WORK_SECONDS
         )
         try:
-            found = reply["choices"][0]["logprobs"]["content"]
-            return _POSITIONS.validate_python(found)
+            return positions.parse(reply["choices"][0]["logprobs"]["content"])
         except (ValueError, LookupError, TypeError):
             raise CommandError(
                 f"{self.client.name} gave an answer without logprobs by token id, "
@@ -85,7 +67,7 @@ async def _vote(
         "return_token_ids": True,
     }
     theirs = await executor.chat(body)
-    tokens = [{"token": each.token, "top_tokens": list(each.top)} for each in theirs]
+    tokens = positions.claim(theirs)
     try:
         ours = await validator.chat(body | {"enforced_tokens": {"tokens": tokens}})
     except Refused as refusal:
@@ -96,13 +78,7 @@ async def _vote(
     ours = ours[: len(theirs)]
     if [each.token for each in ours] != [each.token for each in theirs]:
         return None
-    return scoring.vote(
-        rules,
-        [scoring.distance(a.top, b.top) for a, b in zip(theirs, ours, strict=True)],
-        sum(each.logprob <= scoring.MASKED for each in ours),
-        is_processed=mode == _MODES[0],
-        narrow=scoring.is_narrow(**sampler),
-    )
+    return positions.vote(rules, theirs, ours, mode, scoring.is_narrow(**sampler))
 
 
 async def check(

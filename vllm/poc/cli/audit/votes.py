@@ -2,29 +2,16 @@
 
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Annotated
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError
 
 from vllm.fork.commands.client import Client, Reply
 from vllm.gonka import scoring
 from vllm.gonka.models import chat_rules, key_in
+from vllm.poc.cli import positions
 from vllm.poc.cli.audit import doubts
 from vllm.poc.cli.audit.chats import Answer, Unfit
 from vllm.poc.cli.audit.replays import Impossible, replay
-
-
-class _Entry(BaseModel):
-    token: Annotated[str, Field(pattern="^[0-9]+$")]
-    logprob: Annotated[float, Field(ge=-1e30, le=1e30)]
-
-
-class _Position(_Entry):
-    top_logprobs: Annotated[list[_Entry], Field(min_length=1)]
-
-    @property
-    def top(self) -> dict[str, float]:
-        return {entry.token: entry.logprob for entry in self.top_logprobs}
 
 
 class _Sampler(BaseModel):
@@ -32,9 +19,6 @@ class _Sampler(BaseModel):
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
-
-
-_POSITIONS = TypeAdapter(list[_Position])
 
 
 def _is_narrow(answer: Answer) -> bool:
@@ -45,11 +29,11 @@ def _is_narrow(answer: Answer) -> bool:
 async def vote(client: Client, args: Namespace, answer: Answer) -> Reply:
     """Raises `Unfit` if the network could not score the answer."""
     try:
-        theirs = _POSITIONS.validate_python(answer.positions)
+        theirs = positions.parse(answer.positions)
     except ValidationError:
         raise Unfit("its logprobs need top entries, and token ids as tokens") from None
     key = args.network or key_in(str(answer.request.get("model")))
-    tokens = [{"token": each.token, "top_tokens": list(each.top)} for each in theirs]
+    tokens = positions.claim(theirs)
     invalid = {"rules": key, "valid": False, "nearness": None}
     try:
         reply = await replay(client, args, answer, tokens, echo=False)
@@ -58,15 +42,9 @@ async def vote(client: Client, args: Namespace, answer: Answer) -> Reply:
     found = reply["choices"][0]["logprobs"]["content"][: len(theirs)]
     if len(found) < len(theirs):
         return invalid | {"fault": "it goes on after it should have stopped"}
-    ours = _POSITIONS.validate_python(found)
-    result = scoring.vote(
-        chat_rules(key),
-        [scoring.distance(a.top, b.top) for a, b in zip(theirs, ours, strict=True)],
-        sum(each.logprob <= scoring.MASKED for each in ours),
-        is_processed=reply["logprobs_mode"] == "processed_logprobs",
-        narrow=_is_narrow(answer),
-    )
+    ours, mode = positions.parse(found), reply["logprobs_mode"]
+    result = positions.vote(chat_rules(key), theirs, ours, mode, _is_narrow(answer))
     if not result.is_valid and (cause := doubts.vote_doubt(answer)):
         raise Unfit(cause)
-    figures = asdict(result) | {"logprobs_mode": reply["logprobs_mode"]}
+    figures = asdict(result) | {"logprobs_mode": mode}
     return invalid | {"valid": result.is_valid, "nearness": result.nearness} | figures
