@@ -5,11 +5,15 @@ not classified.
 """
 
 from http import HTTPStatus
+from typing import Any
 
 from starlette._utils import get_route_path
 from starlette.types import Scope
 
 from vllm.fork.registry import FEATURES
+
+CHAT, INVOCATIONS = CHAT_ROUTES = "/v1/chat/completions", "/invocations"
+"""The routes that may take a chat request."""
 
 # None of these runs the model or changes the engine. Every other path needs the key.
 OPEN = frozenset(
@@ -37,7 +41,7 @@ _INFERENCE_PREFIXES = ("/v1/", "/v2/", "/inference/", "/cohere/")
 _INFERENCE_PATHS = (
     "/classify",
     "/generative_scoring",
-    "/invocations",
+    INVOCATIONS,
     "/pooling",
     "/rerank",
     "/score",
@@ -75,6 +79,14 @@ def is_inference(scope: Scope) -> bool:
     return is_upstream_inference(scope) or (
         scope.get("method") == "POST" and get_route_path(scope) in _OWN_INFERENCE_PATHS
     )
+
+
+def is_chat(scope: Scope, body: dict[str, Any]) -> bool:
+    """`/invocations` stands for chat if it has messages, and the model generates."""
+    if (path := get_route_path(scope)) != INVOCATIONS:
+        return path == CHAT
+    handler = getattr(scope["app"].state, "openai_serving_chat", None)
+    return "messages" in body and handler is not None
 
 
 def busy_status(scope: Scope) -> HTTPStatus:

@@ -6,10 +6,10 @@ from typing import Any
 
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork.conventions import conventions
+from vllm.fork.paths import CHAT
 from vllm.fork.unknown_keys import CLAIM_FIELDS
 from vllm.guards.refusal import Refusal
 
-_CHAT = "/v1/chat/completions"
 # Upstream has removed these, and would answer without the constraint.
 _GUIDED = ("json", "regex", "choice", "grammar", "whitespace_pattern")
 _LOST_IN_BEAM_SEARCH = (
@@ -35,9 +35,8 @@ def _lost_in_beam_search(body: dict[str, Any]) -> list[str]:
     return lost
 
 
-def check(path: str, body: dict[str, Any], args: Namespace) -> None:
+def check(body: dict[str, Any], is_chat: bool, args: Namespace) -> None:
     """`body` is that of a route that runs the model."""
-    is_chat = path == _CHAT or (path == "/invocations" and "messages" in body)
     is_replay = is_chat and bool(_given(body, CLAIM_FIELDS))
     if not conventions().refuses_unread_fields:
         # A fresh answer must still not pass for a replay. A 400 would tell the caller
@@ -52,7 +51,7 @@ def check(path: str, body: dict[str, Any], args: Namespace) -> None:
     if asked and not (is_chat and args.enable_replay):
         # No `parameter`: `enforced_tokens` there tells an auditor of a false claim.
         raise Refusal(
-            f"{asked[0]} is read only by {_CHAT}, on a server with --enable-replay."
+            f"{asked[0]} is read only by {CHAT}, on a server with --enable-replay."
         )
     if is_replay:  # It is never refused for a setting of the answer that it replays.
         return

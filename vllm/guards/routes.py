@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.completion.protocol import CompletionRequest
-from vllm.fork.paths import is_upstream_inference
+from vllm.fork.paths import INVOCATIONS, is_chat, is_upstream_inference
 from vllm.guards import compiling, grammar_watch, ignored, invocations, schemas, shapes
 from vllm.guards.refusal import Refusal
 from vllm.sampling_params import SamplingParams
@@ -26,7 +26,7 @@ HEADER = "X-Unenforced-Schema-Keywords"
 _TOKENS_PATH = "/inference/v1/generate"
 # This route parses its body itself.
 _UNDECLARED: dict[str, list[type[BaseModel]]] = {
-    "/invocations": [ChatCompletionRequest, CompletionRequest]
+    INVOCATIONS: [ChatCompletionRequest, CompletionRequest]
 }
 
 
@@ -82,9 +82,9 @@ async def _check_fields(request: Request) -> None:
         body = await request.json()
     if not isinstance(body, dict) or not is_upstream_inference(request.scope):
         return
-    if (path := get_route_path(request.scope)) == "/invocations":
+    if get_route_path(request.scope) == INVOCATIONS:
         invocations.name_adapter(body, request.headers)
-    ignored.check(path, body, request.app.state.args)
+    ignored.check(body, is_chat(request.scope, body), request.app.state.args)
 
 
 async def _unenforced(params: SamplingParams, state: State) -> list[str]:

@@ -8,12 +8,12 @@ from fastapi.dependencies.utils import get_parameterless_sub_dependant
 from fastapi.routing import APIRoute
 from starlette._utils import get_route_path
 
+from vllm.fork.paths import CHAT, CHAT_ROUTES, is_chat
 from vllm.gonka.release import body
 from vllm.gonka.release.renderer import ReleaseRenderer
 from vllm.gonka.release.tools import release_parser
 
-_INVOCATIONS = "/invocations"
-_CHAT_PATHS = ("/v1/chat/completions", "/v1/chat/completions/render", _INVOCATIONS)
+_RENDER = CHAT + "/render"
 
 
 async def _adapt_body(request: Request) -> None:
@@ -21,13 +21,9 @@ async def _adapt_body(request: Request) -> None:
     fields = None
     with suppress(ValueError):  # Not JSON, which FastAPI reports.
         fields = await request.json()
-    # `/invocations` stands for chat only if it has messages, and the model generates.
-    is_other = get_route_path(request.scope) == _INVOCATIONS and not (
-        isinstance(fields, dict)
-        and "messages" in fields
-        and getattr(request.app.state, "openai_serving_chat", None)
-    )
-    if isinstance(fields, dict) and not is_other:
+    if isinstance(fields, dict) and (
+        is_chat(request.scope, fields) or get_route_path(request.scope) == _RENDER
+    ):
         body.adapt(fields)
 
 
@@ -47,7 +43,7 @@ async def _lifespan(app: FastAPI) -> AsyncIterator[None]:
 
 def attach(app: FastAPI) -> None:
     for route in app.routes:
-        if isinstance(route, APIRoute) and route.path in _CHAT_PATHS:
+        if isinstance(route, APIRoute) and route.path in (*CHAT_ROUTES, _RENDER):
             route.dependant.dependencies.append(
                 get_parameterless_sub_dependant(
                     depends=Depends(_adapt_body), path=route.path

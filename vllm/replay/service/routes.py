@@ -20,12 +20,12 @@ from vllm.entrypoints.serve.exception_handling.error_response import (
 )
 from vllm.fork import pace
 from vllm.fork.conventions import conventions
+from vllm.fork.paths import CHAT_ROUTES
 from vllm.fork.unknown_keys import CLAIM_FIELDS
 from vllm.replay.service import claim, selfcheck
 
 MAX_BODY_BYTES = 128 << 20
 """Of a replay. A claim of 400,000 tokens with 20 top tokens each takes 90 MiB."""
-_PATHS = ("/v1/chat/completions", "/invocations")
 # nginx's code for a caller that left before the answer.
 _CALLER_LEFT = 499
 _USUAL_STATUSES = (200, 400, _CALLER_LEFT, 500, 503)
@@ -122,7 +122,7 @@ class ReplayStatuses:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope.get("method") != "POST" or get_route_path(scope) not in _PATHS:
+        if scope.get("method") != "POST" or get_route_path(scope) not in CHAT_ROUTES:
             return await self._app(scope, receive, send)
         # Read here, as a gate further in may refuse a replay without reading it.
         body = bytearray()
