@@ -27,7 +27,21 @@ _LEAST_TEMPERATURE = 0.01
 
 class ReleaseRenderer(OnlineRenderer):
     def __init__(self, stock: OnlineRenderer) -> None:
-        vars(self).update(vars(stock))
+        """It has the settings of `stock`, which the other routes go on using."""
+        super().__init__(
+            stock.model_config,
+            stock.renderer,
+            request_logger=stock.request_logger,
+            chat_template=stock.chat_template,
+            chat_template_content_format=stock.chat_template_content_format,
+            trust_request_chat_template=stock.trust_request_chat_template,
+            trust_request_mm_kwargs=stock.trust_request_mm_kwargs,
+            enable_auto_tools=stock.enable_auto_tools,
+            exclude_tools_when_tool_choice_none=stock.exclude_tools_when_tool_choice_none,
+            default_chat_template_kwargs=stock.default_chat_template_kwargs,
+            reasoning_effort_map=stock.reasoning_effort_map,
+            log_error_stack=stock.log_error_stack,
+        )
         self.parser = release_parser(stock.parser)
         defaults = self.model_config.get_diff_sampling_param()
         self._default_temperature = defaults.get("temperature", 1.0)
