@@ -16,6 +16,7 @@ from pydantic import Field, field_validator
 from vllm import envs
 from vllm.config.flags import Flags
 from vllm.config.utils import config
+from vllm.gonka.models import WINDOW_SECONDS
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -105,7 +106,7 @@ class PocConfig:
     """Seconds for which a job's result can be polled."""
     max_result_bytes: Annotated[int, Field(ge=4096)] = 256 << 20
     """The most bytes of stored results; past it the least recently used are dropped."""
-    window: Seconds = 185.0
+    window: Seconds = float(WINDOW_SECONDS)
     """Seconds for which a round's nonces are paid, until rounds have shown otherwise.
     The decode scheme's last nonces are planned to end within them."""
     callback_interval: Seconds = 0.1

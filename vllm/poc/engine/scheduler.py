@@ -253,7 +253,8 @@ class PocScheduler(Scheduler):
         if launch.leader is not None and launch.is_a_rounds:
             self._counts["round_tokens"] += launch.load.num_tokens
             load = launch.load if launch.leader.chain else None
-        self._lanes.ordinary.waves.progress.timed(load, seconds)
+        if launch.is_a_rounds or self._lanes.ordinary.num_nonces:
+            self._lanes.ordinary.waves.progress.timed(load, seconds)
         if launch.is_counted:
             graph = step.cudagraph_stats
             self._counts[f"graph_{graph.runtime_mode if graph else 'NONE'}"] += 1

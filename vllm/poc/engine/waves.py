@@ -78,7 +78,8 @@ class Waves:
         self._steps_in_flight = config.max_concurrent_batches
         self._step_tokens = PocConfig.of(config).step_tokens
         self._largest = _largest_wave(config, num_slots)
-        self._pacers: dict[tuple[int, int], Pacer] = {}
+        self._pacer: Pacer | None = None
+        self._paced_shape = 0, 0
         self.progress = Progress(self._num_stages)
         self._has_new_prompts = self._prompts_shrink = False
         self.is_full = False
@@ -165,15 +166,16 @@ class Waves:
     def _pacer_for(self, request: Request) -> Pacer:
         assert request.poc is not None
         shape = request.poc.seq_len, request.poc.num_positions
-        if shape not in self._pacers:
+        if self._pacer is None or shape != self._paced_shape:
             blocks = [self._num_blocks(end) for end in range(shape[0], shape[1] + 1)]
             self._prompts_shrink = self._num_blocks(shape[0], is_new=True) > blocks[0]
             usable = self._cache.block_pool.num_gpu_blocks - 1  # One is the null block.
             usable -= self._cache.watermark_blocks
             # A pipeline holds a whole turn more in flight.
             lag = 1 if self._num_stages == 1 else 2
-            self._pacers = {shape: Pacer(blocks, usable, self._largest, lag)}
-        return self._pacers[shape]
+            self._pacer = Pacer(blocks, usable, self._largest, lag)
+            self._paced_shape = shape
+        return self._pacer
 
     def _num_blocks(self, num_tokens: int, is_new: bool = False) -> int:
         """The KV blocks that a nonce holds, over all cache groups, at `num_tokens`."""
