@@ -1,11 +1,13 @@
 """The rules for using the engine, without one."""
 
 import asyncio
+import logging
 from types import SimpleNamespace
 
 import pytest
 
 from vllm.exceptions import GracefulHTTPError, RetryableRequestError
+from vllm.fork import refusal_log
 from vllm.fork.access import Access, State, Use
 from vllm.replay.service.running import undisturbed
 
@@ -82,3 +84,23 @@ def test_a_replay_gives_no_output_after_a_perturbation_that_was_undone():
             await anext(checked)
 
     asyncio.run(main())
+
+
+def test_a_rounds_refusal_is_logged_without_a_traceback_and_a_fault_with_one(
+    monkeypatch, caplog
+):
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", False)
+    monkeypatch.setattr(caplog.handler, "filters", [])
+    refusal_log.install()
+    access = Access()
+    access.set(State.ROUND_OWNS_ENGINE, True)
+    for use in Use.INFERENCE, "no use":
+        try:
+            access.check(use)
+        except Exception:
+            logging.getLogger("vllm.route").exception("Error in the stream")
+    refusal, fault = caplog.records
+    assert (refusal.levelname, refusal.exc_info) == ("WARNING", None)
+    assert "poc_generation_active" in refusal.getMessage()
+    assert (fault.levelname, fault.exc_info[0]) == ("ERROR", KeyError)

@@ -326,6 +326,14 @@ def test_outside_it_an_aborted_response_is_incomplete(served):
     assert "event: response.incomplete" in replies[True].text
 
 
+def test_a_refused_stream_leaves_one_line_in_the_log(served):
+    before, body = served.log, LONG_CHAT | STREAMED | {"model": served.model}
+    reply = served.post(CHAT, body | {"repetition_penalty": 1e31})
+    assert (reply.status_code, "must be from" in reply.text) == (200, True)
+    wait_until(lambda: "was refused" in served.log.removeprefix(before))
+    assert "Traceback" not in served.log.removeprefix(before)
+
+
 def test_it_exits_during_a_long_switch_and_with_a_stalled_client(managed):
     """The last to use this server."""
     terms = [{"seed": seed, "sigma": 0.001} for seed in range(4096)]

@@ -15,7 +15,7 @@ from vllm.config.features import Features
 from vllm.entrypoints.serve.exception_handling.error_response import (
     create_error_response,
 )
-from vllm.fork import exposure, registry
+from vllm.fork import exposure, refusal_log, registry
 from vllm.fork.aborts import AbortMiddleware
 from vllm.fork.access import Access
 from vllm.fork.bodies import BodyError
@@ -84,9 +84,10 @@ async def _refuse_body(_: Request, error: Exception) -> JSONResponse:
     return JSONResponse(reply.model_dump(), status)
 
 
-def attach(app: "FastAPI", supported_tasks: Collection[str] = ("generate",)) -> None:
+def attach(app: "FastAPI", supported_tasks: Collection[str]) -> None:
     app.add_exception_handler(BodyError, _refuse_body)
     app.add_middleware(DeferredParts)
+    refusal_log.install()
     has_engine = set(supported_tasks) != {"render"}
     private = []
     for feature in registry.enabled(app.state.args):
