@@ -131,19 +131,24 @@ def _mentioned() -> set[str]:
 
 @cache
 def _find_class(file: Path, name: str) -> tuple[Path, ast.ClassDef] | None:
-    """Where a name of `file` is defined, if it is a class of vLLM's or ours."""
+    """Where "Class" or "module.Class" of `file` is defined, if in vLLM or by us."""
+    first, *inner = name.split(".")
     for node in ast.walk(parse(file)):
         if isinstance(node, ast.ClassDef) and node.name == name:
             return file, node
-        if not isinstance(node, ast.ImportFrom) or not node.module:
+        if not isinstance(node, ast.Import | ast.ImportFrom):
             continue
+        level, source = 0, ""
+        if isinstance(node, ast.ImportFrom):
+            level, source = node.level, node.module or ""
+        root = file.parents[level - 1] if level else _UPSTREAM.parent
         for alias in node.names:
-            if (alias.asname or alias.name) == name:
-                root = file.parents[node.level - 1] if node.level else _UPSTREAM.parent
-                module = root / node.module.replace(".", "/")
+            if (alias.asname or alias.name) == first:
+                *parts, last = *source.split("."), *alias.name.split("."), *inner
+                module = root.joinpath(*parts)
                 for path in module.with_suffix(".py"), module / "__init__.py":
                     if path.is_relative_to(_UPSTREAM) and path.is_file():
-                        return _find_class(path, alias.name)
+                        return _find_class(path, last)
     return None
 
 

@@ -31,6 +31,11 @@ def test_a_name_that_upstream_has_moved_is_named(monkeypatch):
         pins.current()
 
 
+def test_an_override_is_pinned_though_its_base_is_named_through_a_module():
+    row = "entrypoints/openai/responses/serving.py:OpenAIServingResponses"
+    assert row + ".create_responses" in pins.current()["overrides"]
+
+
 def our_nodes():
     return (node for module in pins.our_modules() for node in ast.walk(module))
 

@@ -3,12 +3,15 @@
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
+from vllm.exceptions import VLLMValidationError
 from vllm.guards import bounded, compiling
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
+from vllm.v1.structured_output import backend_xgrammar
 from vllm.v1.structured_output.backend_outlines import (
     validate_structured_output_request_outlines,
 )
@@ -49,6 +52,28 @@ def test_under_the_profile_a_slow_schema_is_the_nodes_fault(monkeypatch):
         )
     assert raised.value.http_status == 503
     assert raised.value.request_error.to_exception().status_code == 503
+
+
+@pytest.mark.parametrize(
+    ("given", "num_here", "grammar"),
+    [({"regex": "a+[0-7]"}, 0, None), ({"choice": ["xy"]}, 1, 'root ::= "xy"')],
+)
+def test_the_server_repeats_a_conversion_only_if_it_changes_the_request(
+    monkeypatch, given, num_here, grammar
+):
+    converter = Mock(wraps=backend_xgrammar.xgr.Grammar)
+    monkeypatch.setattr(backend_xgrammar.xgr, "Grammar", converter)
+    monkeypatch.setattr(compiling, "_HELPERS", bounded.Helpers())
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(**given))
+    backend_xgrammar.validate_xgrammar_grammar(params)
+    assert len(converter.method_calls) == num_here
+    assert params.structured_outputs.grammar == grammar
+
+
+def test_a_grammar_that_fails_its_trial_gets_upstreams_error():
+    params = SamplingParams(structured_outputs=StructuredOutputsParams(regex="(a"))
+    with pytest.raises(VLLMValidationError, match="Failed to transform regex"):
+        backend_xgrammar.validate_xgrammar_grammar(params)
 
 
 def test_the_core_gives_up_on_a_grammar_and_bounds_what_runs_on(monkeypatch):

@@ -42,6 +42,8 @@ class _Call:
     may_report: bool
     met_round: Callable[[], bool]
     is_preempted: bool = False
+    is_aborted: bool = False
+    """Whether its latest output was."""
 
 
 _call: ContextVar[_Call | None] = ContextVar("call", default=None)
@@ -83,13 +85,17 @@ class AbortMiddleware:
         await self._app(scope, receive, send_or_replace)
 
 
-def was_aborted(output: "RequestOutput") -> bool:
-    return any(choice.finish_reason == "abort" for choice in output.outputs)
+def was_aborted() -> bool:
+    """Whether the engine's latest output for this HTTP request was an abort."""
+    return (call := _call.get()) is not None and call.is_aborted
 
 
 def check(output: "RequestOutput") -> None:
     """Call it for every output, as one of several choices can end before the others."""
-    if (call := _call.get()) is None or not was_aborted(output):
+    if (call := _call.get()) is None:
+        return
+    call.is_aborted = any(choice.finish_reason == "abort" for choice in output.outputs)
+    if not call.is_aborted:
         return
     if call.met_round():
         call.is_preempted = True

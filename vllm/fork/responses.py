@@ -1,46 +1,104 @@
-"""`/v1/responses`, with the status "incomplete" for a request that was aborted."""
+"""Let an error or an abort of a running request reach the caller of `/v1/responses`.
 
-from collections.abc import AsyncIterator
+Upstream would break off a stream without a word, leave a response that runs in the
+background queued for ever, and call an aborted one completed.
+"""
+
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 from typing import Any
 
-from vllm.entrypoints.openai.responses.context import SimpleContext
+from openai.types.responses import ResponseErrorEvent
+
 from vllm.entrypoints.openai.responses.protocol import (
     ResponsesRequest,
     ResponsesResponse,
 )
-from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+from vllm.entrypoints.serve.engine.protocol import ErrorInfo, ErrorResponse
+from vllm.exceptions import GenerationError, VLLMError
 from vllm.fork import aborts
-from vllm.fork.response_errors import ReportingErrors
-from vllm.sampling_params import SamplingParams
 
 
-def _was_aborted(context: Any) -> bool:
-    if isinstance(context, SimpleContext):
-        return context.last_output is not None and aborts.was_aborted(
-            context.last_output
-        )
-    return context.finish_reason == "abort"
+class _Carrier(Exception):
+    """Takes its cause past upstream's stream, which would crash on reporting it."""
 
 
-class Responses(ReportingErrors):
+async def _carrying_errors(results: AsyncIterator[Any]) -> AsyncIterator[Any]:
+    try:
+        async for result in results:
+            yield result
+    except GenerationError as error:
+        raise _Carrier from error
+
+
+class Responses(OpenAIServingResponses):
+    def _fail(self, request: ResponsesRequest, error: Any) -> ErrorInfo:
+        info = self.create_error_response(error).error
+        stored = self.response_store.get(request.request_id)
+        if stored is not None and stored.status != "cancelled":
+            failure = {"code": str(info.code), "message": info.message}
+            self.response_store[request.request_id] = stored.model_copy(
+                update={"status": "failed", "error": failure}
+            )
+        return info
+
     async def responses_full_generator(
-        self,
-        request: ResponsesRequest,
-        sampling_params: SamplingParams,
-        result_generator: AsyncIterator[Any],
-        context: Any,
-        *args: Any,
-        **kwargs: Any,
+        self, *args: Any, **kwargs: Any
     ) -> ErrorResponse | ResponsesResponse:
         """Streamed requests end here too.
 
         Upstream's store holds the same response object, so it sees the new status.
         """
-        response = await super().responses_full_generator(
-            request, sampling_params, result_generator, context, *args, **kwargs
-        )
-        if isinstance(response, ResponsesResponse) and _was_aborted(context):
+        response = await super().responses_full_generator(*args, **kwargs)
+        if isinstance(response, ResponsesResponse) and aborts.was_aborted():
             response.status = "incomplete"
             if response.output and hasattr(last := response.output[-1], "status"):
                 last.status = "incomplete"
         return response
+
+    async def responses_stream_generator(  # type: ignore[override]
+        self,
+        request: ResponsesRequest,
+        sampling_params: Any,
+        results: AsyncIterator[Any],
+        *args: Any,
+        **kwargs: Any,
+    ) -> AsyncGenerator[Any, None]:
+        events = super().responses_stream_generator(
+            request, sampling_params, _carrying_errors(results), *args, **kwargs
+        )
+        num_events = 0
+        try:
+            async with aclosing(events):
+                async for event in events:
+                    num_events += 1
+                    yield event
+        except (VLLMError, _Carrier) as error:
+            is_carried = isinstance(error, _Carrier)
+            info = self._fail(request, error.__cause__ if is_carried else error)
+            yield ResponseErrorEvent(
+                type="error",
+                code=str(info.code),
+                message=info.message,
+                param=info.param,
+                sequence_number=num_events,
+            )
+
+    async def _run_background_request(
+        self, request: ResponsesRequest, *args: Any, **kwargs: Any
+    ) -> None:
+        try:
+            await super()._run_background_request(request, *args, **kwargs)
+        except VLLMError as error:
+            self._fail(request, error)
+
+    async def responses_background_stream_generator(
+        self, *args: Any, **kwargs: Any
+    ) -> AsyncGenerator[Any, None]:
+        events: Any = super().responses_background_stream_generator(*args, **kwargs)
+        async with aclosing(events):
+            async for event in events:
+                yield event
+                if event.type == "error":
+                    return

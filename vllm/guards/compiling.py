@@ -1,8 +1,9 @@
 """Limit the time that a grammar takes to compile.
 
 The API server converts a grammar on its event loop, and a small schema can make that
-take exponential time. So a helper that can be killed tries each conversion first. The
-engine core then fits the grammar to the vocabulary, in a thread that gets a deadline.
+take exponential time. So a helper that can be killed tries each conversion first, and
+the server repeats it only for its error or its change to the grammar. The engine core
+then fits the grammar to the vocabulary, in a thread that gets a deadline.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from enum import Enum, auto
 from functools import wraps
 from http import HTTPStatus
 from importlib import import_module
@@ -38,6 +40,13 @@ _LIBRARIES = ("xgrammar", "llguidance", "outlines_core.json_schema")
 _HELPERS = Helpers()
 _THREADS = ThreadPoolExecutor(max_workers=2, thread_name_prefix="grammar-trial")
 _REHEARSED: TTLCache[tuple[bytes, str], str | None] = TTLCache(maxsize=1024, ttl=300)
+
+
+class _Trial(Enum):
+    PASSED = auto()
+    """The check raised nothing and changed nothing, so it need not run again."""
+    QUICK = auto()
+    OVERRAN = auto()
 
 
 class TooSlow(GracefulHTTPError):
@@ -68,31 +77,38 @@ def _digest(outputs: StructuredOutputsParams) -> bytes:
     return hashlib.sha256(repr(replace(outputs)).encode()).digest()
 
 
-def _attempt(limited: Any, outputs: StructuredOutputsParams) -> None:
+def _attempt(limited: Any, outputs: StructuredOutputsParams) -> _Trial:
     # Upstream's own limit would leave its thread running in the helper.
     envs.VLLM_REGEX_COMPILATION_TIMEOUT_S = 0
     with suppress(Exception):  # The real call will report it.
+        before = _digest(outputs)
         limited.__wrapped__(SamplingParams(structured_outputs=outputs))
+        if _digest(outputs) == before:
+            return _Trial.PASSED
+    return _Trial.QUICK
 
 
 def tried_first(validate: Callable[..., None]) -> Callable[..., None]:
     """For upstream's functions that check a request's grammar by converting it."""
 
     @cached(TTLCache(maxsize=4096, ttl=600), key=_digest, lock=threading.Lock())
-    def is_quick(outputs: StructuredOutputsParams) -> bool:
+    def tried(outputs: StructuredOutputsParams) -> _Trial:
         # A helper that is forked in the middle of an import would wait for it for ever.
         for name in _LIBRARIES:
             import_module(name)
         with suppress(Overrun):
-            _HELPERS.call(_seconds(), _attempt, limited, outputs)
-            return True
-        return False
+            return _HELPERS.call(_seconds(), _attempt, limited, outputs)
+        return _Trial.OVERRAN
 
     @wraps(validate)
     def limited(params: SamplingParams, *args: Any, **kwargs: Any) -> None:
-        outputs = params.structured_outputs
-        if outputs is not None and _seconds() and not is_quick(outputs):
-            raise _too_slow(f"{_seconds()} s or {MAX_BYTES >> 30} GiB")
+        if (outputs := params.structured_outputs) is not None and _seconds():
+            if (trial := tried(outputs)) is _Trial.OVERRAN:
+                raise _too_slow(f"{_seconds()} s or {MAX_BYTES >> 30} GiB")
+            # The trial had no other argument, such as a tokenizer.
+            is_alike = all(each is None for each in (*args, *kwargs.values()))
+            if trial is _Trial.PASSED and is_alike:
+                return
         validate(params, *args, **kwargs)
 
     return limited
@@ -107,8 +123,8 @@ async def rehearse(
     def check() -> str | None:
         with suppress(Exception):  # The real checks will report it.
             copy = replace(outputs)
-            SamplingParams(structured_outputs=copy)._validate_structured_outputs(
-                config.model_config, config.structured_outputs_config, tokenizer
+            SamplingParams(structured_outputs=copy).verify(
+                config.model_config, None, config.structured_outputs_config, tokenizer
             )
             return copy._backend
         return None

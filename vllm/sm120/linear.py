@@ -6,6 +6,9 @@ They extend upstream's CUTLASS kernels, and so keep those weight layouts and qua
 import torch
 from torch import Tensor
 
+from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
+    FP8BlockParams,
+)
 from vllm.model_executor.kernels.linear.scaled_mm.cutlass import (
     CutlassFp8BlockScaledMMKernel,
     CutlassFP8ScaledMMLinearKernel,
@@ -51,7 +54,7 @@ class Sm120BlockKernel(CutlassFp8BlockScaledMMKernel):
             deep_gemm(self.config).process_weights_after_loading(layer)
             return
         super().process_weights_after_loading(layer)
-        params = self._get_layer_params(layer)
+        params = FP8BlockParams.from_layer(layer)
         if params.block_scale.dtype != torch.float32:
             # The conversion is exact for E8M0 and bfloat16 scales alike.
             scales = params.block_scale.data.float()

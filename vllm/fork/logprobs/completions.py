@@ -22,6 +22,7 @@ from vllm.fork.logprobs import deferred, offsets, stand_ins
 from vllm.inputs import EngineInput
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.renderers import BaseRenderer
+from vllm.renderers.inputs.preprocess import extract_prompt_components
 from vllm.sampling_params import SamplingParams
 
 _NO_LOGPROBS = '"logprobs":null'  # Inside a string, the quotes would be escaped.
@@ -195,7 +196,10 @@ class Completions(OpenAIServingCompletion):
                 if index not in firsts:
                     firsts[index] = first = copy(result)
                     if first.prompt is None:
-                        first.prompt = self._extract_prompt_text(inputs[index])
+                        parts = extract_prompt_components(
+                            self.model_config, inputs[index]
+                        )
+                        first.prompt = parts.text
                 for output in result.outputs:
                     if (key := (index, output.index)) not in choices:
                         mask = inputs[index].get("prompt_echo_mask")

@@ -7,6 +7,7 @@ from typing import Any
 
 from openai.types.responses.response_output_text import Logprob
 
+from vllm import envs
 from vllm.entrypoints.openai.responses.context import HarmonyContext, SimpleContext
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.streaming_events import _to_stream_logprobs
@@ -77,7 +78,7 @@ class _Messages:
 
 class Responses(responses.Responses):
     async def create_responses(self, request: ResponsesRequest, *args: Any) -> Any:
-        if self.enable_store and request.store:
+        if envs.VLLM_ENABLE_RESPONSES_API_STORE and request.store:
             deferred.keep()
         return await super().create_responses(request, *args)
 

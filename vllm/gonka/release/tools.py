@@ -58,7 +58,7 @@ class _ReleaseParser(DelegatingParser):
         return request
 
     def _tag(self, request: Any) -> xgrammar.StructuralTag | None:
-        choice, parser = request.tool_choice, self._tool_parser
+        choice, parser = request.tool_choice, self.tool_parser
         if (
             parser is None
             or not request.tools
