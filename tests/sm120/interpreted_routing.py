@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.sm120.stand_ins import dequantize, plain_moe, silu_and_mul
+from tests.sm120.stand_ins import dequantize, plain_moe, quantize, silu_and_mul
 from vllm.sm120 import checks, routing, twins
 from vllm.sm120.moe import run_experts
 
@@ -37,13 +37,13 @@ def test_two_ranks_sum_to_the_plain_layer(samples, weighted):
         out, scratch = torch.full((2, 14, 256), torch.nan).half()
         run_experts(
             *(out[:7], x, *mine, ids, weights if weighted else None, expert_map),
-            lambda hidden: twins.quantize(silu_and_mul(hidden.float())),
+            lambda hidden: quantize(silu_and_mul(hidden.float())),
             scratch,
         )
         total += out[:7]
 
     def rounded(hidden):
-        quantized = twins.quantize(silu_and_mul(hidden.half().float())[None])
+        quantized = quantize(silu_and_mul(hidden.half().float())[None])
         return dequantize(*quantized, 1)[0]
 
     factors = weights if weighted else torch.ones_like(weights)

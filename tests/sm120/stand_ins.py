@@ -8,6 +8,15 @@ import torch
 from vllm.sm120 import ops, routing, twins
 
 
+def quantize(x):
+    """Activations as E4M3, and a scale for each 1x128."""
+    groups = x.float().unflatten(-1, (-1, ops.BLOCK))
+    largest = torch.finfo(ops.FP8).max
+    scales = groups.abs().amax(-1).clamp(min=1e-10) / largest
+    values = (groups / scales[..., None]).clamp(-largest, largest)
+    return values.flatten(-2).to(ops.FP8), scales
+
+
 def _at(address, dtype, shape, strides):
     last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
     memory = (ctypes.c_char * ((last + 1) * dtype.itemsize)).from_address(address)
@@ -67,8 +76,8 @@ def replace_quantizers(patch):
     from vllm.sm120 import experts
 
     for name, twin in {
-        "per_token_group_quant_fp8": lambda x, *_, **__: twins.quantize(x),
-        "silu_and_mul_per_block_quant": lambda x, *_, **__: twins.quantize(
+        "per_token_group_quant_fp8": lambda x, *_, **__: quantize(x),
+        "silu_and_mul_per_block_quant": lambda x, *_, **__: quantize(
             silu_and_mul(x.float())
         ),
     }.items():

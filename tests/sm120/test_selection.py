@@ -15,7 +15,7 @@ from vllm.model_executor.kernels import linear as registry
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle import fp8 as oracle
 from vllm.model_executor.layers.quantization.utils import quant_utils as keys
-from vllm.sm120 import library, selection, twins
+from vllm.sm120 import library, selection
 from vllm.sm120.checks import compare
 from vllm.sm120.experts import Sm120Experts
 from vllm.sm120.linear import Sm120BlockKernel, Sm120TensorKernel
@@ -152,7 +152,7 @@ def test_a_ragged_blockwise_layer_matches_its_weights(config, samples, scale_dty
     x, bias = samples.normal(2, 5, 256).bfloat16(), samples.normal(576).bfloat16()
     with torch.compiler.set_stance("force_eager"):
         out = kernel.apply_weights(layer, x, bias)
-    seen = stand_ins.dequantize(*twins.quantize(x.flatten(0, 1)), 1)
+    seen = stand_ins.dequantize(*stand_ins.quantize(x.flatten(0, 1)), 1)
     assert (out.shape, layer.weight.shape) == ((2, 5, 576), (576, 256))
     name, close = compare("linear", out.flatten(0, 1), seen @ exact_weights.T + bias)
     assert close, name
@@ -246,7 +246,7 @@ def test_the_experts_run_in_upstreams_modular_kernel(
         monkeypatch.setattr(Sm120Experts, "expects_unquantized_inputs", False)
         monkeypatch.setattr(
             "vllm.model_executor.layers.fused_moe.utils.per_token_group_quant_fp8",
-            lambda x, *_, **__: twins.quantize(x),
+            lambda x, *_, **__: stand_ins.quantize(x),
         )
     x, (weights, ids) = samples.normal(9, 256).bfloat16(), samples.choices(9, 4, top_k)
     on_input = top_k == 1

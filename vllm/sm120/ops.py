@@ -25,7 +25,8 @@ Launch = Callable[[Problem, int, torch.device], None]
 
 def tile_rows_for(rows_per_group: int) -> int:
     """Every tile gives the same bits. Small ones spread the weights over more SMs."""
-    return 32 if rows_per_group <= 64 else 64 if rows_per_group <= 256 else 128
+    small, medium, large = TILE_ROWS
+    return small if rows_per_group <= 64 else medium if rows_per_group <= 256 else large
 
 
 @torch.library.custom_op("sm120::scaled_mm", mutates_args=())

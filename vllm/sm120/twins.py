@@ -8,15 +8,6 @@ from torch import Tensor
 from vllm.sm120.ops import BLOCK, FP8
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Activations as E4M3, and a scale for each 1x128."""
-    groups = x.float().unflatten(-1, (-1, BLOCK))
-    largest = torch.finfo(FP8).max
-    scales = groups.abs().amax(-1).clamp(min=1e-10) / largest
-    values = (groups / scales[..., None]).clamp(-largest, largest)
-    return values.flatten(-2).to(FP8), scales
-
-
 def scaled_mm(
     a: Tensor, b: Tensor, a_scales: Tensor, b_scales: Tensor, out_dtype: torch.dtype
 ) -> Tensor:
