@@ -21,7 +21,7 @@ from vllm.config.poc import PocConfig
 from vllm.gonka.models import DECODE_LEN
 from vllm.poc.engine import scheduler as poc_scheduler
 from vllm.poc.engine import startup
-from vllm.poc.service.challenges import DecodeChallenge
+from vllm.poc.service.workloads import DecodeWorkload
 from vllm.v1.core import single_type_kv_cache_manager as managers
 from vllm.v1.kv_cache_interface import (
     AttentionSpec,
@@ -36,7 +36,7 @@ from vllm.v1.results import StepResults
 from vllm.v1.structured_output import StructuredOutputManager
 
 STEP_TOKENS = 32_768
-_CHALLENGE = DecodeChallenge("block", "key", DECODE_LEN, 12, max_tokens=DECODE_LEN)
+_WORKLOAD = DecodeWorkload("block", "key", DECODE_LEN, 12, max_tokens=DECODE_LEN)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ class Simulation:
             1 + self.wave * max(map(waves._num_blocks, ends))
         )
         self.now, self._random = 0.0, random.Random(0)
-        self._serials, self._request = count(), _CHALLENGE.request("", 0)
+        self._serials, self._request = count(), _WORKLOAD.request("", 0)
 
     def _scheduler(self, num_blocks: int) -> Any:
         config, layout = copy.deepcopy(self._base), self._layout

@@ -17,7 +17,7 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.fork import pace
 from vllm.fork.logprobs import deferred
 from vllm.fork.logprobs.responses import Responses
-from vllm.fork.logprobs.rows import Processor, Rows
+from vllm.fork.logprobs.rows import LogprobRows, Processor
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.harmony import ChunkResult, HarmonyParser, Segment
 from vllm.sampling_params import SamplingParams
@@ -59,7 +59,7 @@ def test_rows_read_as_upstreams_lists(start):
         each._update_prompt_logprobs(tuple(map(torch.from_numpy, arrays)))
         for step in slice(1), slice(1, 4), slice(4, None):
             each._update_sample_logprobs((*(array[step] for array in arrays), None))
-    assert isinstance(ours.logprobs, Rows)
+    assert isinstance(ours.logprobs, LogprobRows)
     assert list(ours.prompt_logprobs) == stock.prompt_logprobs
     assert list(ours.logprobs) == stock.logprobs
     joined = ours.logprobs[-9:][:4]
@@ -201,7 +201,7 @@ def test_harmonys_context_decodes_nothing_until_the_reply_is_written(monkeypatch
     async def written():
         with deferred.deferring() as parts:
             with monkeypatch.context() as patch:
-                patch.delattr(Rows, "_decode")
+                patch.delattr(LogprobRows, "_decode")
                 stand_in = to_json(made_by(Responses))
             return b"".join([piece async for piece in parts.filled(stand_in)])
 

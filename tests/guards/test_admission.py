@@ -16,7 +16,7 @@ from vllm.engine.arg_utils import EngineArgs
 from vllm.exceptions import GracefulHTTPError, VLLMValidationError
 from vllm.guards import admission, limits, wire
 from vllm.inputs import embeds_input, tokens_input
-from vllm.poc.service.manager import Challenge
+from vllm.poc.service.workloads import Workload
 from vllm.sampling_params import SamplingParams, SamplingType
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
@@ -182,7 +182,7 @@ def test_a_trace_is_never_refused_for_a_field_that_it_overrides(
 
 
 def test_the_core_settles_nonces_too(strict):
-    nonce = Challenge("block", "key", 24, 12).request("nonce", 0)
+    nonce = Workload("block", "key", 24, 12).request("nonce", 0)
     before = copy.deepcopy(nonce)
     admission.settle(nonce, strict.vllm_config)
     assert nonce == before

@@ -25,7 +25,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
 from vllm.entrypoints.serve.middleware.authenticate import AuthenticationMiddleware
 from vllm.exceptions import GracefulHTTPError
 from vllm.fork.access import Access, State, Use
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.fork.logprobs.tokens import OutputRequest
 from vllm.logprobs import FlatLogprobs, Logprob
 from vllm.outputs import CompletionOutput, RequestOutput
@@ -64,7 +64,7 @@ class Engine:
             await asyncio.sleep(0.01)
         if not isinstance(request, OutputRequest):
             return RenderedGenerateResponse([orjson.dumps(generate_reply())])
-        rows = Rows(FlatLogprobs(), None)
+        rows = LogprobRows(FlatLogprobs(), None)
         for token in 7, 8:
             rows.flat.append({token: Logprob(-token / 8)})
         output = CompletionOutput(0, "", [7, 8], None, rows, finish_reason=self.ending)

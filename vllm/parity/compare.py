@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-WINDOW = 8
+EXCERPT = 8
 
 Outcome = Literal["exact", "truncation", "near-tie", "disagreement"]
 
@@ -57,12 +57,12 @@ class Summary:
 
 
 def _side(own: Answer, other: Answer, split: int, start: int) -> Side:
-    window = own.token_ids[start : start + WINDOW]
+    excerpt = own.token_ids[start : start + EXCERPT]
     if split == min(len(own.token_ids), len(other.token_ids)):
-        return Side(window)
+        return Side(excerpt)
     logprobs, rival = own.logprobs[split], other.token_ids[split]
     gap = logprobs[own.token_ids[split]] - logprobs.get(rival, min(logprobs.values()))
-    return Side(window, gap, rival not in logprobs)
+    return Side(excerpt, gap, rival not in logprobs)
 
 
 def compare(reference: Answer, fork: Answer, near_tie: float) -> Comparison:
@@ -79,7 +79,7 @@ def compare(reference: Answer, fork: Answer, near_tie: float) -> Comparison:
     if split == max(lengths):
         return Comparison("exact", True, *lengths, split, drift)
 
-    start = max(0, split - WINDOW // 2)
+    start = max(0, split - EXCERPT // 2)
     sides = _side(reference, fork, split, start), _side(fork, reference, split, start)
     outcome: Outcome = "disagreement"
     if split == min(lengths):

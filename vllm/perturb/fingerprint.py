@@ -10,16 +10,16 @@ from collections.abc import Mapping
 import orjson
 import torch
 
-_WINDOWS = 4
-_WINDOW_BYTES = 1024
+_RUNS = 4
+_RUN_BYTES = 1024
 
 
 def sample_digest(tensor: torch.Tensor) -> str:
     """Of a tensor's shape and dtype, and of a few evenly spaced runs of its bytes."""
     raw = tensor.reshape(-1).view(torch.uint8)
-    if len(raw) > _WINDOWS * _WINDOW_BYTES:
-        step = (len(raw) - _WINDOW_BYTES) // (_WINDOWS - 1)
-        raw = raw.as_strided((_WINDOWS, _WINDOW_BYTES), (step, 1))
+    if len(raw) > _RUNS * _RUN_BYTES:
+        step = (len(raw) - _RUN_BYTES) // (_RUNS - 1)
+        raw = raw.as_strided((_RUNS, _RUN_BYTES), (step, 1))
     layout = f"{tensor.dtype} {list(tensor.shape)}".encode()
     return hashlib.sha256(layout + raw.cpu().numpy().tobytes()).hexdigest()[:16]
 

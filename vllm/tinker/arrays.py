@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.tinker.results import Call, Choice, Position, Positions
 from vllm.tinker.scores import FLOOR
@@ -18,7 +18,7 @@ from vllm.tinker.scores import FLOOR
 
 @dataclass(frozen=True)
 class _Positions:
-    rows: Rows
+    rows: LogprobRows
     least: float
     """A logprob of this or less reads as the floor."""
 
@@ -40,7 +40,7 @@ class _Positions:
 def _positions(rows: object, least: float) -> Positions:
     if not rows:
         return []
-    assert isinstance(rows, Rows)
+    assert isinstance(rows, LogprobRows)
     return _Positions(rows, least)
 
 

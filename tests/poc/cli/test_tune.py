@@ -85,7 +85,7 @@ def machine(node, faulty, monkeypatch):
         for name in setting.keys() & {"--a", "--b", "--wrong"}:
             found *= float(setting[name][0])
         paid = dict.fromkeys(range(round(found * seconds / 60)), "")
-        return windows.Window(
+        return windows.Payout(
             seconds, paid, len(paid) // (9 if "--slow" in setting else 3)
         )
 

@@ -118,7 +118,7 @@ def test_too_few_nonces_give_no_verdict(against):
     [(100, 98, 30, True), (100, 97, 30, False), (100, 200, 30, False), (0, 9, 3, None)],
 )
 def test_the_new_server_must_be_paid_as_much_and_early(old, new, early, passed):
-    old, new = (windows.Window(185, dict.fromkeys(range(n)), early) for n in (old, new))
+    old, new = (windows.Payout(185, dict.fromkeys(range(n)), early) for n in (old, new))
     args = Namespace(min_ratio=0.98)
     assert versus._earnings(args, old, new).passed is passed
 

@@ -15,7 +15,7 @@ from vllm.config.poc import PocConfig
 from vllm.engine.arg_utils import EngineArgs
 from vllm.poc.engine import scheduler as poc_scheduler
 from vllm.poc.engine import startup
-from vllm.poc.service.challenges import Challenge, DecodeChallenge
+from vllm.poc.service.workloads import DecodeWorkload, Workload
 from vllm.sampling_params import SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
@@ -93,10 +93,10 @@ class Engine:
 
     def add_nonce(self, name, seq_len, block_hash="block", max_tokens=0, **fields):
         shape = block_hash, "key", seq_len, 12
-        challenge = Challenge(*shape)
+        workload = Workload(*shape)
         if max_tokens:
-            challenge = DecodeChallenge(*shape, max_tokens=max_tokens)
-        request = challenge.request(f"poc-{name}", 0)
+            workload = DecodeWorkload(*shape, max_tokens=max_tokens)
+        request = workload.request(f"poc-{name}", 0)
         request.poc = msgspec.structs.replace(request.poc, **fields)
         self.scheduler.add_request(
             Request.from_engine_core_request(request, self.hasher)

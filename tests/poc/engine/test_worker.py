@@ -14,12 +14,12 @@ from vllm.config.poc import PocConfig
 from vllm.forward_context import ForwardContext, override_forward_context
 from vllm.model_executor.models.utils import PPMissingLayer
 from vllm.poc.engine.worker import PocWorker
-from vllm.poc.service.challenges import Challenge, DecodeChallenge
+from vllm.poc.service.workloads import DecodeWorkload, Workload
 
 HIDDEN, VOCAB = 16, 1000
-PREFILL = Challenge("b", "k", 4, 12)
+PREFILL = Workload("b", "k", 4, 12)
 # Positions 2 and 3 are steps 1 and 2.
-DECODE = DecodeChallenge("b", "k", 2, 12, max_tokens=2)
+DECODE = DecodeWorkload("b", "k", 2, 12, max_tokens=2)
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +50,7 @@ class Model(nn.Module):
         return [self.layers[1](inputs_embeds) for _ in range(self.calls)]
 
 
-def run(model, num_layers=2, challenge=PREFILL, hidden_size=HIDDEN):
+def run(model, num_layers=2, workload=PREFILL, hidden_size=HIDDEN):
     """Nonce 5's last two positions and nonce 6's first three, padded to six rows."""
     config = SimpleNamespace(
         dtype=torch.float32,
@@ -71,7 +71,7 @@ def run(model, num_layers=2, challenge=PREFILL, hidden_size=HIDDEN):
     )
     worker.begin_step(
         SimpleNamespace(
-            poc={n: challenge.request(n, int(n)).poc for n in "65"},
+            poc={n: workload.request(n, int(n)).poc for n in "65"},
             num_scheduled_tokens={"5": 2, "6": 3},
             total_num_scheduled_tokens=5,
         )
@@ -139,7 +139,7 @@ def test_a_step_never_reads_a_tensor_back_and_ends_only_whole_nonces():
 def test_decode_rows_follow_from_the_points_with_nothing_read_back():
     model, tally = Model(reads_ids=True), Tally()
     with tally.counting():
-        run(model, challenge=DECODE, hidden_size=256)
+        run(model, workload=DECODE, hidden_size=256)
         assert tally.counts["reads"] == 0
     ids, embeddings = model.seen
     for row, nonce, point, step in [(0, 5, 7, 1), (1, 5, 11, 2), (4, 6, 3, 1)]:
@@ -201,12 +201,12 @@ class Wrapper(nn.Module):
         return outputs
 
 
-@pytest.mark.parametrize("challenge", [PREFILL, DECODE], ids=["prefill", "decode"])
-def test_a_wrapper_is_reflected_in_the_decode_scheme_only(challenge):
+@pytest.mark.parametrize("workload", [PREFILL, DECODE], ids=["prefill", "decode"])
+def test_a_wrapper_is_reflected_in_the_decode_scheme_only(workload):
     model = Wrapper()
-    [output], _ = run(model, challenge=challenge, hidden_size=256)
+    [output], _ = run(model, workload=workload, hidden_size=256)
     expected = model.seen[1]
-    if challenge is DECODE:
+    if workload is DECODE:
         expected = oracle.reflect(expected, "b_layer_1_householder")
     torch.testing.assert_close(output, expected)
     assert model.specialized_decode

@@ -14,7 +14,7 @@ from tests.support.data import SMOLLM2, TOLERANCE
 from tests.support.oracle import Oracle, worst_distance
 from tests.support.receiver import wait_until
 from tests.support.server import Server
-from vllm.poc.service.challenges import PLACEHOLDER_TOKEN
+from vllm.poc.service.workloads import PLACEHOLDER_TOKEN
 
 MODEL = SMOLLM2["model"]
 STEP_TOKENS = 128

@@ -12,7 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-Rows = list[tuple[str, str]]
+Table = list[tuple[str, str]]
 
 
 class Exit(IntEnum):
@@ -34,7 +34,7 @@ class CommandError(Exception):
 class Report:
     fields: dict[str, Any]
     """What `--json` prints."""
-    rows: Rows
+    rows: Table
     """What is printed otherwise, as titles and texts. All titles may be empty."""
     exit: Exit = Exit.PASS
 

@@ -5,7 +5,7 @@ It takes a position's logprobs as it parses that token, and files them by messag
 
 from typing import Any
 
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.outputs import RequestOutput
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
@@ -25,10 +25,10 @@ class _Messages(dict[int, Entries]):
 class _Views:
     """A position is a view of one row, so taking it decodes nothing."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: LogprobRows) -> None:
         self._rows = rows
 
-    def __getitem__(self, position: int) -> Rows:
+    def __getitem__(self, position: int) -> LogprobRows:
         return self._rows[position : position + 1]
 
 
@@ -51,4 +51,7 @@ def read_lazily(context: Any, params: SamplingParams) -> None:
 
 
 def decoded(entries: Entries) -> Entries:
-    return [(token, row[0] if isinstance(row, Rows) else row) for token, row in entries]
+    return [
+        (token, row[0] if isinstance(row, LogprobRows) else row)
+        for token, row in entries
+    ]

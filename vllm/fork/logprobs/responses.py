@@ -13,7 +13,7 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.streaming_events import _to_stream_logprobs
 from vllm.fork import responses
 from vllm.fork.logprobs import deferred, harmony, stand_ins
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.outputs import CompletionOutput
 from vllm.sampling_params import SamplingParams
 
@@ -55,7 +55,7 @@ class _Messages:
                 self._fill_parts(item.id, getattr(item, "content", None))
 
     def _fill_delta(self, event: Any, token_ids: Sequence[int], rows: Any) -> None:
-        self._answer = Rows(rows.flat, rows.tokenizer)
+        self._answer = LogprobRows(rows.flat, rows.tokenizer)
         self._token_ids[event.item_id] += token_ids
         self._positions[event.item_id] += range(rows.start, rows.start + len(rows))
 
@@ -98,7 +98,7 @@ class Responses(responses.Responses):
         self, token_ids: Sequence[int], logprobs: Any, *args: Any, **kwargs: Any
     ) -> list[Logprob]:
         create = super()._create_response_logprobs
-        if not isinstance(logprobs, Rows):
+        if not isinstance(logprobs, LogprobRows):
             return create(token_ids, logprobs, *args, **kwargs)
 
         def items(block: slice) -> list[Logprob]:

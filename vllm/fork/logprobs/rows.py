@@ -24,7 +24,7 @@ def _texts_of(tokenizer: TokenizerLike) -> dict[int, str]:
 
 
 @dataclass
-class Rows(Sequence[Any]):
+class LogprobRows(Sequence[Any]):
     """Reads as upstream's list of positions. A slice is a view, which costs nothing."""
 
     flat: FlatLogprobs
@@ -40,7 +40,7 @@ class Rows(Sequence[Any]):
         found = range(self.start, self.start + len(self))[index]
         if isinstance(found, range):
             assert found.step == 1
-            return Rows(
+            return LogprobRows(
                 self.flat, self.tokenizer, found.start, found.start + len(found)
             )
         position = self.flat[found]
@@ -50,7 +50,7 @@ class Rows(Sequence[Any]):
                 entry.decoded_token = text
         return position or None
 
-    def extend(self, following: "Rows") -> None:
+    def extend(self, following: "LogprobRows") -> None:
         """Upstream joins the deltas that a slow reader has left waiting."""
         if self.stop is not None:
             self.stop = following.stop
@@ -70,7 +70,7 @@ class Rows(Sequence[Any]):
 
 
 class Processor(LogprobsProcessor):
-    """Keeps `Rows` for a request whose reply is deferred. Stock for any other."""
+    """Keeps `LogprobRows` for a request whose reply is deferred, and no other."""
 
     @classmethod
     def from_new_request(
@@ -80,10 +80,10 @@ class Processor(LogprobsProcessor):
         if deferred.is_on():
             decoder = tokenizer if made.detokenize_sample_logprobs else None
             if made.logprobs is not None:
-                made.logprobs = Rows(FlatLogprobs(), decoder)
+                made.logprobs = LogprobRows(FlatLogprobs(), decoder)
             if made.prompt_logprobs is not None:
                 num_unscored = len(made.prompt_logprobs)
-                made.prompt_logprobs = Rows(FlatLogprobs(), tokenizer)
+                made.prompt_logprobs = LogprobRows(FlatLogprobs(), tokenizer)
                 empty = np.empty((num_unscored, 0), np.int32)
                 made.prompt_logprobs.flat.append_rows(
                     empty, empty.astype(np.float32), np.zeros(num_unscored, np.int64)
@@ -99,7 +99,7 @@ class Processor(LogprobsProcessor):
         ranks: np.ndarray,
         detokenize: bool,
     ) -> None:
-        if isinstance(container, Rows):
+        if isinstance(container, LogprobRows):
             container, detokenize = container.flat, False
         super()._append_rows(
             container, num_logprobs, token_ids, logprobs, ranks, detokenize

@@ -7,7 +7,7 @@ from typing import Any
 from vllm.entrypoints.generate.base.serving import clamp_prompt_logprobs
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionLogProbs
 from vllm.fork.logprobs import deferred
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
 
@@ -25,7 +25,7 @@ def listed(
 
 
 def for_prompt(positions: Any) -> Any:
-    if not isinstance(positions, Rows):
+    if not isinstance(positions, LogprobRows):
         return positions
 
     def items(block: slice) -> Any:

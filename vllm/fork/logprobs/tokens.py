@@ -15,7 +15,7 @@ from vllm.entrypoints.scale_out.token_in_token_out.protocol import (
 from vllm.entrypoints.scale_out.token_in_token_out.serving import ServingTokens
 from vllm.fork import pace
 from vllm.fork.logprobs import stand_ins
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.outputs import RequestOutput
 
 
@@ -34,7 +34,7 @@ async def _flattened(
     async for result in results:
         result.outputs = [
             replace(output, logprobs=output.logprobs.flat)
-            if isinstance(output.logprobs, Rows)
+            if isinstance(output.logprobs, LogprobRows)
             else output
             for output in result.outputs
         ]

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from vllm.fork.commands.files import json_values
-from vllm.fork.commands.report import CommandError, Exit, Report, Rows, tell
+from vllm.fork.commands.report import CommandError, Exit, Report, Table, tell
 from vllm.gonka.models import FRAUD_THRESHOLD, P_MISMATCH, SAMPLE_SIZE
 from vllm.poc.cli import planning, plots, verdicts
 from vllm.poc.cli.choice import network_of
@@ -116,7 +116,7 @@ def _rates_text(plan: planning.Plan) -> str:
     )
 
 
-def _recommendation(plan: planning.Plan) -> tuple[dict[str, Any], Rows]:
+def _recommendation(plan: planning.Plan) -> tuple[dict[str, Any], Table]:
     network, test = plan.on(SAMPLE_SIZE), plan.test
     fields = {
         **vars(test),

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from vllm.fork.commands.client import Reply
-from vllm.fork.commands.report import Rows
+from vllm.fork.commands.report import Table
 from vllm.poc import hardware
 from vllm.poc.cli import flags, reference, verdicts
 from vllm.poc.cli.checks import Check
@@ -18,7 +18,7 @@ from vllm.poc.validation import StatTest
 class Findings:
     checks: dict[str, Check] = field(default_factory=dict)
     fields: dict[str, Any] = field(default_factory=dict)
-    rows: Rows = field(default_factory=list)
+    rows: Table = field(default_factory=list)
     may_go_on: bool = True
 
 

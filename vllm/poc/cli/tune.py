@@ -257,16 +257,16 @@ class Tuner:
             if len(answers) < self._sample_size:
                 raise CommandError("the model gave no finite result for some nonces")
             outcome = Outcome(log, None, "its artifacts are the reference")
-        window = await windows.measure(client, challenge, self.window)
-        if not window.paid:
+        payout = await windows.measure(client, challenge, self.window)
+        if not payout.paid:
             raise CommandError(f"its round delivered nothing in {self.window:g} s")
         if not self._reference.answers:
             self._state.own_reference = answers
-        if window.is_late:
-            cause = f"the network votes against a round as late as this: {window}"
-            return Outcome(log, None, cause, early_share=window.early_share)
-        rate = 60 * len(window.paid) / self.window
-        return replace(outcome, nonces_per_minute=rate, early_share=window.early_share)
+        if payout.is_late:
+            cause = f"the network votes against a round as late as this: {payout}"
+            return Outcome(log, None, cause, early_share=payout.early_share)
+        rate = 60 * len(payout.paid) / self.window
+        return replace(outcome, nonces_per_minute=rate, early_share=payout.early_share)
 
     def _is_worth_another_start(self, known: Outcome) -> bool:
         if known.nonces_per_minute is None and known.highest_fraud_chance is not None:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-from vllm.fork.commands.report import Exit, Rows, tell
+from vllm.fork.commands.report import Exit, Table, tell
 from vllm.gonka.models import key_in
 from vllm.poc import validation
 from vllm.poc.cli.choice import Choice
@@ -63,7 +63,7 @@ def some(texts: Sequence[object], total: int) -> str:
 
 def verdict_rows(
     verdict: dict[str, Any], test: StatTest, mismatches: Sequence[object]
-) -> Rows:
+) -> Table:
     """`mismatches` describes the first of the verdict's `mismatch_nonces`."""
     n_total, n_mismatch = verdict["n_total"], verdict["n_mismatch"]
     cutoff = fraud_cutoff(n_total, test)

@@ -79,7 +79,7 @@ async def _validation(
     return Check(fitness.passed, str(fitness))
 
 
-def _earnings(args: Namespace, old: windows.Window, new: windows.Window) -> Check:
+def _earnings(args: Namespace, old: windows.Payout, new: windows.Payout) -> Check:
     text = f"old {old}; new {new}"
     if not old.paid:
         return Check(None, f"{text}; raise --duration, or see --listen")
@@ -105,7 +105,7 @@ async def _versus(args: Namespace) -> Report:
         checks[f"{other}_replays_{judged}"] = await replaying.check(
             sides[judged], sides[other], rules, args.chats, args.chat_tokens
         )
-    found: dict[str, windows.Window] = {}
+    found: dict[str, windows.Payout] = {}
     # One after the other, since the two may share a machine.
     for name, side in () if args.no_round else sides.items():
         challenge = _challenge(args, side)
@@ -131,9 +131,9 @@ async def _versus(args: Namespace) -> Report:
         version = await side.client.version()
         rows.append((name, f"{side.client.name}, vLLM {version}"))
         fields[name] = {"url": side.client.name, "version": version}
-        if window := found.get(name):
-            fields[name]["paid_nonces"] = len(window.paid)
-            fields[name]["early_share"] = window.early_share
+        if payout := found.get(name):
+            fields[name]["paid_nonces"] = len(payout.paid)
+            fields[name]["early_share"] = payout.early_share
     rows += [("challenge", str(challenge)), ("test", fields["test"])]
     rows += rows_of(checks)
     rows += [] if found else [("paid nonces", "not compared, for --no-round")]

@@ -17,7 +17,9 @@ _SHORTEST_JUDGED_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Window:
+class Payout:
+    """What a round earned in a window of `seconds`."""
+
     seconds: float
     paid: Answers
     num_early: int
@@ -46,7 +48,7 @@ async def measure(
     seconds: float,
     listen: URL | None = None,
     seen_as: URL | None = None,
-) -> Window:
+) -> Payout:
     received: Answers = {}
     body, clock = work(challenge, None), asyncio.get_running_loop().time
     shape = "{l_bar}{bar}| {elapsed}{postfix}"
@@ -66,4 +68,4 @@ async def measure(
 
         with progress("mining", seconds, bar_format=shape) as bar:
             num_early = len(await until(1 / 3))
-            return Window(seconds, await until(1), num_early)
+            return Payout(seconds, await until(1), num_early)

@@ -12,9 +12,9 @@ import numpy as np
 
 from vllm.poc.agreement import MARGINS, VECTORS, Finding, Outcome, Scale, weigh
 from vllm.poc.artifacts import VECTOR_DTYPE
-from vllm.poc.service.challenges import Challenge, DecodeChallenge
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.probes import FIRST_SAMPLE, Probe
+from vllm.poc.service.workloads import DecodeWorkload, Workload
 from vllm.poc.validation import distances
 from vllm.v1.nonce import Path, Way
 
@@ -46,18 +46,18 @@ class Comparisons:
         self._serials = count()
 
     async def _run(
-        self, challenge: Challenge, nonces: Sequence[int], path: Path, **how: bool
+        self, workload: Workload, nonces: Sequence[int], path: Path, **how: bool
     ) -> np.ndarray:
         way = Way(path, is_probe=True, **how)
-        return await self._manager.probe(replace(challenge, way=way), nonces)
+        return await self._manager.probe(replace(workload, way=way), nonces)
 
     async def _plain_twice(
-        self, challenge: Challenge, nonces: Sequence[int], spare: Sequence[int]
+        self, workload: Workload, nonces: Sequence[int], spare: Sequence[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         """The first replica's plain results, and each one's in another batch."""
-        plain = await self._run(challenge, nonces, Path.PLAIN)
+        plain = await self._run(workload, nonces, Path.PLAIN)
         other = [*spare, *reversed(nonces)]
-        again = await self._run(challenge, other, Path.PLAIN, is_nudged=True)
+        again = await self._run(workload, other, Path.PLAIN, is_nudged=True)
         return plain[0], again[:, ::-1][:, : len(nonces)]
 
     async def whole(self, probe: Probe, path: Path, threshold: float | None) -> Finding:
@@ -66,10 +66,10 @@ class Comparisons:
         async def samples() -> Samples:
             size = FIRST_SAMPLE
             while True:
-                challenge = probe.challenge(next(self._serials))
+                workload = probe.workload(next(self._serials))
                 nonces, size = probe.sample(size), _LATER_SAMPLE
-                ours = (await self._run(challenge, range(probe.count), path))[:, nonces]
-                plain, again = await self._plain_twice(challenge, nonces, [probe.count])
+                ours = (await self._run(workload, range(probe.count), path))[:, nonces]
+                plain, again = await self._plain_twice(workload, nonces, [probe.count])
                 yield probe.gaps(ours, plain), probe.gaps(again, plain), False
 
         return (await _decide(samples(), probe.scale(threshold)))[0]
@@ -82,17 +82,17 @@ class Comparisons:
         for blank nonces too, whereas one that misreads PoC's inputs is exact for them.
         """
 
-        async def is_exact(challenge: Challenge, is_blank: bool) -> bool:
-            given = challenge, range(probe.count), Path.FAST
+        async def is_exact(workload: Workload, is_blank: bool) -> bool:
+            given = workload, range(probe.count), Path.FAST
             replayed = await self._run(*given, is_blank=is_blank)
             direct = await self._run(*given, is_blank=is_blank, skips_graphs=True)
             return np.array_equal(replayed, direct, equal_nan=True)
 
         for turn in range(_GRAPH_TURNS):
-            challenge = probe.challenge(next(self._serials))
-            if await is_exact(challenge, is_blank=False):
+            workload = probe.workload(next(self._serials))
+            if await is_exact(workload, is_blank=False):
                 return None if turn else True
-            if not await is_exact(challenge, is_blank=True):
+            if not await is_exact(workload, is_blank=True):
                 return None
         return False
 
@@ -101,15 +101,15 @@ class Comparisons:
 
         Over the network's 257 steps that is about twice the usual error of a margin.
         """
-        challenge, nonces = probe.challenge(next(self._serials)), range(probe.count)
-        assert isinstance(challenge, DecodeChallenge)
-        stepped = await self._run(challenge, nonces, path)
-        at_once = await self._run(replace(challenge, one_pass=True), nonces, path)
+        workload, nonces = probe.workload(next(self._serials)), range(probe.count)
+        assert isinstance(workload, DecodeWorkload)
+        stepped = await self._run(workload, nonces, path)
+        at_once = await self._run(replace(workload, one_pass=True), nonces, path)
         return 2 * float(np.sqrt(np.square(at_once - stepped).mean((1, 2))).max())
 
     async def delivered(
         self,
-        challenge: Challenge,
+        workload: Workload,
         results: Mapping[int, np.ndarray],
         threshold: float | None,
     ) -> tuple[Finding, np.ndarray]:
@@ -117,14 +117,14 @@ class Comparisons:
 
         Also returns each nonce's distance or, in the decode scheme, largest margin.
         """
-        if is_decode := isinstance(challenge, DecodeChallenge):
+        if is_decode := isinstance(workload, DecodeWorkload):
             claims = {n: bytes(row.astype(np.uint8)) for n, row in results.items()}
-            challenge = replace(challenge, claims=claims)
+            workload = replace(workload, claims=claims)
 
         async def samples() -> Samples:
             for start in range(0, len(results), _LATER_SAMPLE):
                 nonces = list(results)[start : start + _LATER_SAMPLE]
-                plain, again = await self._plain_twice(challenge, nonces, [])
+                plain, again = await self._plain_twice(workload, nonces, [])
                 if is_decode:
                     gaps, floors = plain.max(-1), abs(again - plain).max(-1)
                 else:

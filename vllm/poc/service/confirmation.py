@@ -11,11 +11,11 @@ from typing import Protocol
 
 import numpy as np
 
-from vllm.poc.service.challenges import Challenge
+from vllm.poc.service.workloads import Workload
 from vllm.poc.validation import StatTest, Verdict, p_value
 from vllm.v1.nonce import Path
 
-Compute = Callable[[Challenge, list[int]], Awaitable[np.ndarray]]
+Compute = Callable[[Workload, list[int]], Awaitable[np.ndarray]]
 """Gives a row per nonce, of NaN where the model's state was not finite."""
 
 

@@ -10,7 +10,6 @@ import numpy as np
 from yarl import URL
 
 from vllm.poc import artifacts
-from vllm.poc.service.challenges import Challenge, DecodeChallenge, Scheme
 from vllm.poc.service.confirmation import confirm
 from vllm.poc.service.errors import NotFiniteError
 from vllm.poc.service.manager import NonceManager
@@ -18,6 +17,7 @@ from vllm.poc.service.paths import Paths
 from vllm.poc.service.schemas import GenerateRequest
 from vllm.poc.service.trajectories import Claims, Margins
 from vllm.poc.service.vectors import Vectors
+from vllm.poc.service.workloads import DecodeWorkload, Scheme, Workload
 from vllm.poc.validation import StatTest
 from vllm.utils import random_uuid
 
@@ -44,7 +44,7 @@ def _received(body: GenerateRequest) -> np.ndarray | Claims | None:
 class Job:
     """A job keeps none of the request's text but its identifiers, to bound its size."""
 
-    challenge: Challenge
+    workload: Workload
     nonces: list[int]
     batch_size: int | None
     received: np.ndarray | Claims | None
@@ -61,7 +61,7 @@ class Job:
     @classmethod
     def of(cls, body: GenerateRequest, url: URL | None) -> "Job":
         return cls(
-            challenge=Challenge.of(body),
+            workload=Workload.of(body),
             nonces=body.nonces,
             batch_size=body.batch_size,
             received=_received(body),
@@ -85,27 +85,25 @@ class Job:
             may_submit=may_submit,
             is_urgent=self.is_urgent,
         )
-        challenge = paths.fit(self.challenge)
+        workload = paths.fit(self.workload)
         if self.received is None:
-            results = await compute(challenge, self.nonces)
+            results = await compute(workload, self.nonces)
             if not np.isfinite(results).any():
                 raise _nothing_finite()
             return await asyncio.to_thread(self._generated, results)
 
         evidence: Vectors | Margins
         if isinstance(self.received, Claims):
-            assert isinstance(challenge, DecodeChallenge)
+            assert isinstance(workload, DecodeWorkload)
             within = paths.recheck_within(self.test.dist_threshold)
-            evidence = Margins(challenge, self.received, self.test, compute, within)
+            evidence = Margins(workload, self.received, self.test, compute, within)
         else:
-            evidence = Vectors(
-                challenge, self.nonces, self.received, self.test, compute
-            )
+            evidence = Vectors(workload, self.nonces, self.received, self.test, compute)
         first = await evidence.run()
         verdict = await confirm(first, evidence, self.test)
         is_acquitted = first.fraud_detected and not verdict.fraud_detected
         if is_acquitted or verdict.n_excluded < first.n_excluded:
-            on_doubt(challenge.scheme)
+            on_doubt(workload.scheme)
         if not verdict.n_total:
             raise _nothing_finite()
         if isinstance(evidence, Margins):
@@ -118,11 +116,11 @@ class Job:
         finite = np.isfinite(results).all(-1)
         for nonce, row, is_finite in zip(self.nonces, results, finite, strict=True):
             if is_finite:
-                published.append(self.challenge.artifact(nonce, row))
+                published.append(self.workload.artifact(nonce, row))
             else:
                 excluded.append(nonce)
         result = {
             "artifacts": published,
-            "encoding": artifacts.encoding(self.challenge.k_dim),
+            "encoding": artifacts.encoding(self.workload.k_dim),
         }
         return result | ({"excluded_nonces": excluded} if excluded else {})

@@ -17,10 +17,10 @@ import numpy as np
 from vllm.config.poc import PocConfig
 from vllm.fork.access import Access, State
 from vllm.fork.conventions import conventions
-from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.decoding import Decoding
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.workloads import Workload
 from vllm.utils import random_uuid
 from vllm.utils.math_utils import cdiv
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
@@ -132,21 +132,21 @@ class NonceManager:
         for inbox in {request.inbox for request in self._in_flight.values()}:
             inbox.put_nowait(None)
 
-    def _num_in_flight(self, batch_size: int | None, challenge: Challenge) -> int:
+    def _num_in_flight(self, batch_size: int | None, workload: Workload) -> int:
         config = self._engine.vllm_config
         if not conventions().honours_batch_size:
             batch_size = 0
         elif batch_size is None:
             batch_size = self._config.batch_size
         num_slots = config.scheduler_config.max_num_seqs
-        per_step = min(cdiv(self._config.step_tokens, challenge.prompt_len), num_slots)
+        per_step = min(cdiv(self._config.step_tokens, workload.prompt_len), num_slots)
         # Keep enough nonces for every step in flight, for the next step, and for the
         # replies that are on their way back.
         useful = per_step * (config.max_concurrent_batches + 2)
-        if challenge.num_decode_steps:
+        if workload.num_decode_steps:
             # Keep all that can run, at their mean length, and the first steps of the
             # next wave. This is an estimate: `engine/waves.py` sizes waves exactly.
-            length = challenge.seq_len + cdiv(challenge.num_decode_steps, 2)
+            length = workload.seq_len + cdiv(workload.num_decode_steps, 2)
             room = config.cache_config.kv_cache_size_tokens
             batch = min(num_slots, room // length) if room else num_slots
             useful = batch + min(batch, useful)
@@ -155,7 +155,7 @@ class NonceManager:
 
     async def run(
         self,
-        challenge: Challenge,
+        workload: Workload,
         nonces: Iterable[int],
         on_result: Callable[[int, np.ndarray], None],
         window: Callable[[], Window],
@@ -167,12 +167,12 @@ class NonceManager:
             assert request.poc is not None
             request.poc = msgspec.structs.replace(request.poc, window=window())
 
-        limit = self._num_in_flight(batch_size, challenge)
-        await self._run(challenge, nonces, on_result, limit, None, place)
+        limit = self._num_in_flight(batch_size, workload)
+        await self._run(workload, nonces, on_result, limit, None, place)
 
     async def compute(
         self,
-        challenge: Challenge,
+        workload: Workload,
         nonces: Sequence[int],
         batch_size: int | None = None,
         may_submit: asyncio.Event | None = None,
@@ -187,12 +187,12 @@ class NonceManager:
             assert request.poc is not None
             request.poc = msgspec.structs.replace(request.poc, is_urgent=is_urgent)
 
-        table = _Table(nonces, challenge.width)
-        limit = self._num_in_flight(batch_size, challenge)
+        table = _Table(nonces, workload.width)
+        limit = self._num_in_flight(batch_size, workload)
         num_unexplained = 0
         while True:
             try:
-                given = challenge, table.missing(), table.put, limit, may_submit, place
+                given = workload, table.missing(), table.put, limit, may_submit, place
                 await self._run(*given)
                 return table.rows
             except _DroppedError:
@@ -201,7 +201,7 @@ class NonceManager:
                 if num_unexplained == _MAX_UNEXPLAINED_DROPS:
                     raise
 
-    async def probe(self, challenge: Challenge, nonces: Sequence[int]) -> np.ndarray:
+    async def probe(self, workload: Workload, nonces: Sequence[int]) -> np.ndarray:
         """Such rows from each replica, in which all the nonces start together."""
 
         async def on(replica: int) -> np.ndarray:
@@ -211,8 +211,8 @@ class NonceManager:
                 is_early = nonce != nonces[-1]
                 request.poc = msgspec.structs.replace(request.poc, awaits_next=is_early)
 
-            table = _Table(nonces, challenge.width)
-            await self._run(challenge, nonces, table.put, len(nonces), None, place)
+            table = _Table(nonces, workload.width)
+            await self._run(workload, nonces, table.put, len(nonces), None, place)
             return table.rows
 
         replicas = range(self._num_replicas)
@@ -225,7 +225,7 @@ class NonceManager:
 
     async def _run(
         self,
-        challenge: Challenge,
+        workload: Workload,
         nonces: Iterable[int],
         on_result: Callable[[int, np.ndarray], None],
         limit: int,
@@ -244,7 +244,7 @@ class NonceManager:
                     request_id = f"{self._prefix}-{next(self._serials)}"
                     ours.add(request_id)
                     self._in_flight[request_id] = _InFlight(nonce, inbox)
-                    request = challenge.request(request_id, nonce, stage_gates)
+                    request = workload.request(request_id, nonce, stage_gates)
                     place(request, nonce)
                     await self._core.add_request_async(request)
                 if not ours:
@@ -254,10 +254,10 @@ class NonceManager:
                     continue
                 ours.remove(output.request_id)
                 ended = self._in_flight.pop(output.request_id)
-                result = self._result(challenge, ended, output)
+                result = self._result(workload, ended, output)
                 if is_finite := np.isfinite(result).all():
                     on_result(ended.nonce, result)
-                if not challenge.way.is_probe:
+                if not workload.way.is_probe:
                     self.num_computed += 1
                     self.num_non_finite += not is_finite
                     self._metrics.nonces.inc()
@@ -269,10 +269,10 @@ class NonceManager:
                 await self._core.abort_requests_async(list(ours))
 
     def _result(
-        self, challenge: Challenge, ended: _InFlight, output: EngineCoreOutput
+        self, workload: Workload, ended: _InFlight, output: EngineCoreOutput
     ) -> np.ndarray:
         if isinstance(output.result, NonceResult):
-            return challenge.row(output.result)
+            return workload.row(output.result)
         cause = output.error.message if output.error else str(output.finish_reason)
         if output.finish_reason is FinishReason.LENGTH:
             cause = "a rank ran it as chat: every node needs --enable-poc"

@@ -5,7 +5,7 @@ from itertools import product
 
 from prometheus_client import REGISTRY, CollectorRegistry, Counter, Gauge, Histogram
 
-from vllm.poc.service.challenges import Scheme
+from vllm.poc.service.workloads import Scheme
 
 # These histogram buckets include the network's thresholds. Unrelated vectors are about
 # 1.4 apart.

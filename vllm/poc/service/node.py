@@ -16,7 +16,6 @@ from vllm.logger import init_logger
 from vllm.poc import artifacts
 from vllm.poc.service import liveness
 from vllm.poc.service.callbacks import JobCallbacks, RoundFeed
-from vllm.poc.service.challenges import Challenge, Scheme
 from vllm.poc.service.errors import ComputeError, PocError, RoundRunningError
 from vllm.poc.service.generate_queue import GenerateQueue
 from vllm.poc.service.jobs import Job
@@ -32,6 +31,7 @@ from vllm.poc.service.urls import RefusedUrl, UrlPolicy, endpoint
 from vllm.poc.service.watch import Watch
 from vllm.poc.service.weights import ServedWeights
 from vllm.poc.service.windows import Windows
+from vllm.poc.service.workloads import Scheme, Workload
 from vllm.v1.nonce import Path
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ class Node:
         except RefusedUrl as error:
             raise PocError(HTTPStatus.BAD_REQUEST, f"url: {error}") from None
         self._manager.check_engine()
-        self._paths.fit(Challenge.of(body))
+        self._paths.fit(Workload.of(body))
         return url
 
     def _check_params(self, params: Params) -> None:
@@ -198,7 +198,7 @@ class Node:
         if self._round is not None:
             raise RoundRunningError(HTTPStatus.CONFLICT, "a round is already running")
         self._weights.require_checkpoint("a round")
-        challenge = self._paths.fit(Challenge.of(body))
+        workload = self._paths.fit(Workload.of(body))
         make_feed = partial(
             RoundFeed,
             None if url is None else endpoint(url, "generated"),
@@ -208,7 +208,7 @@ class Node:
             self._metrics,
         )
         started = Round(
-            body, challenge, self._manager, self._windows, self._metrics, make_feed
+            body, workload, self._manager, self._windows, self._metrics, make_feed
         )
         self._feeds.add(started.feed.task)
         started.feed.task.add_done_callback(self._feeds.discard)
@@ -237,16 +237,16 @@ class Node:
         if self._round is ended:
             self._set_round(None)
         if self._checks_itself:
-            self._watch.add_round(ended.challenge, ended.sample())
+            self._watch.add_round(ended.workload, ended.sample())
         # These were withheld, so the sample cannot show them.
         if self._manager.num_non_finite > num_non_finite_before:
-            self._on_doubt(ended.challenge.scheme)
+            self._on_doubt(ended.workload.scheme)
 
     def _set_round(self, current: Round | None) -> None:
         self._round = current
         self._metrics.round_active.set(current is not None)
         for scheme in Scheme:
-            is_mined = current is not None and current.challenge.scheme == scheme
+            is_mined = current is not None and current.workload.scheme == scheme
             self._metrics.mining.labels(scheme).set(is_mined)
         self._access.set(State.ROUND, current is not None)
         owns_engine = current is not None and self._config.priority == "poc"

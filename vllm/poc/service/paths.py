@@ -5,12 +5,12 @@ from typing import TypeVar
 
 from vllm.config.poc import PocConfig
 from vllm.poc.agreement import Finding, Outcome
-from vllm.poc.service.challenges import Challenge, Scheme
 from vllm.poc.service.errors import ComputeError, NotFiniteError
 from vllm.poc.service.metrics import Metrics
+from vllm.poc.service.workloads import Scheme, Workload
 from vllm.v1.nonce import Path, Way
 
-ChallengeT = TypeVar("ChallengeT", bound=Challenge)
+WorkloadT = TypeVar("WorkloadT", bound=Workload)
 
 
 def from_path(fastest: Path) -> list[Path]:
@@ -41,14 +41,14 @@ class Paths:
         for path in Path:
             self._gauge.labels(scheme, path).set(path is self.current.get(scheme))
 
-    def fit(self, challenge: ChallengeT) -> ChallengeT:
-        """Put a challenge on its scheme's path, or raise if that scheme is refused."""
-        if cause := self._refusals.get(challenge.scheme):
+    def fit(self, workload: WorkloadT) -> WorkloadT:
+        """Put a workload on its scheme's path, or raise if that scheme is refused."""
+        if cause := self._refusals.get(workload.scheme):
             is_nan = cause.outcome is Outcome.NOT_FINITE
             raise (NotFiniteError if is_nan else ComputeError)(
-                f"the {challenge.scheme} scheme failed the self-check here: {cause}"
+                f"the {workload.scheme} scheme failed the self-check here: {cause}"
             )
-        return replace(challenge, way=Way(self.current[challenge.scheme]))
+        return replace(workload, way=Way(self.current[workload.scheme]))
 
     def recheck_within(self, threshold: float) -> float | None:
         """How near `threshold` a one-pass margin needs a second run. None if stepwise.

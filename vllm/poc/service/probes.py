@@ -12,7 +12,7 @@ import numpy as np
 from vllm.config.poc import PocConfig
 from vllm.poc.agreement import SCORES, VECTORS, Scale
 from vllm.poc.chain import NUM_POINTS
-from vllm.poc.service.challenges import Challenge, DecodeChallenge, Scheme
+from vllm.poc.service.workloads import DecodeWorkload, Scheme, Workload
 from vllm.poc.validation import distances
 from vllm.utils.math_utils import cdiv
 
@@ -31,22 +31,22 @@ FIRST_SAMPLE = 4
 
 @dataclass(frozen=True)
 class Probe:
-    shape: Challenge
+    shape: Workload
     count: int
 
-    def challenge(self, serial: int) -> Challenge:
+    def workload(self, serial: int) -> Workload:
         """Each serial number has a block hash of its own.
 
         The decode scheme is fed arbitrary points. Their margins follow the hidden state
         closely, where mined points would hide all but a large change of it.
         """
-        challenge = replace(self.shape, block_hash=f"self-check-{serial}")
-        if not isinstance(challenge, DecodeChallenge):
-            return challenge
-        size = self.count + 1, challenge.width
+        workload = replace(self.shape, block_hash=f"self-check-{serial}")
+        if not isinstance(workload, DecodeWorkload):
+            return workload
+        size = self.count + 1, workload.width
         points = np.random.default_rng(serial).integers(NUM_POINTS, size=size)
         claims = {nonce: bytes(row.tolist()) for nonce, row in enumerate(points)}
-        return replace(challenge, claims=claims)
+        return replace(workload, claims=claims)
 
     def sample(self, size: int) -> list[int]:
         """It has the batch's last nonce, which a fault of large sizes would hit."""
@@ -77,8 +77,8 @@ class Probes:
         seq_len = max(1, min(seq_len, model.max_model_len - 1 - num_steps))
         common = "", "self-check", seq_len, k_dim
         if scheme is Scheme.PREFILL:
-            return Probe(Challenge(*common), count)
-        return Probe(DecodeChallenge(*common, max_tokens=num_steps), count)
+            return Probe(Workload(*common), count)
+        return Probe(DecodeWorkload(*common, max_tokens=num_steps), count)
 
     def full(self, scheme: Scheme, num_tokens: int) -> Probe:
         """It fills a step of `num_tokens`, and in the decode scheme every slot too."""

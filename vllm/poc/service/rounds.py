@@ -11,13 +11,13 @@ import numpy as np
 from vllm.logger import init_logger
 from vllm.poc.agreement import MAX_NONCES
 from vllm.poc.service.callbacks import RoundFeed
-from vllm.poc.service.challenges import Challenge
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import DropReason, Metrics
 from vllm.poc.service.probes import FIRST_SAMPLE
 from vllm.poc.service.schemas import RoundRequest
 from vllm.poc.service.windows import Tally, Windows
+from vllm.poc.service.workloads import Workload
 
 logger = init_logger(__name__)
 
@@ -34,7 +34,7 @@ class Round:
     def __init__(
         self,
         body: RoundRequest,
-        challenge: Challenge,
+        workload: Workload,
         manager: NonceManager,
         windows: Windows,
         metrics: Metrics,
@@ -43,14 +43,14 @@ class Round:
         self._body, self._manager = body, manager
         self._windows, self._metrics = windows, metrics
         self.num_mined = 0
-        self.challenge = challenge
+        self.workload = workload
         self._tokens_before = manager.num_round_tokens
         self._tally = windows.open(self._work)
-        self.feed = make_feed(self._tally, challenge.num_decode_steps > 0)
+        self.feed = make_feed(self._tally, workload.num_decode_steps > 0)
         self._kept: list[tuple[int, np.ndarray]] = []
-        self._random = random.Random(challenge.block_hash)
+        self._random = random.Random(workload.block_hash)
         given = body.nonces(), self._on_result, self._tally.window, body.batch_size
-        self.task = asyncio.create_task(manager.run(challenge, *given))
+        self.task = asyncio.create_task(manager.run(workload, *given))
         self.task.add_done_callback(self._on_end)
         self.feed.task.add_done_callback(self._account)
         logger.info("PoC round started: %r", self.config())
@@ -78,7 +78,7 @@ class Round:
             self._kept.append((nonce, result.copy()))
         elif (place := self._random.randrange(self.num_mined)) < MAX_NONCES:
             self._kept[place] = nonce, result.copy()
-        self.feed.add(self.challenge.artifact(nonce, result))
+        self.feed.add(self.workload.artifact(nonce, result))
 
     def _on_end(self, task: asyncio.Task[None]) -> None:
         self._tally.stop()
@@ -91,7 +91,7 @@ class Round:
     def _work(self) -> float:
         """The nonces computed. Without the engine's statistics, only the whole ones."""
         num_tokens = self._manager.num_round_tokens - self._tokens_before
-        length = self.challenge.seq_len + self.challenge.num_decode_steps
+        length = self.workload.seq_len + self.workload.num_decode_steps
         return max(self.num_mined, num_tokens / length)
 
     def _account(self, _: asyncio.Task[None]) -> None:
@@ -100,7 +100,7 @@ class Round:
             self._windows.learn(earned.seconds)
         self._metrics.rounds.inc()
         for gauge, value in zip(self._metrics.last_round, earned, strict=True):
-            gauge.labels(self.challenge.scheme).set(value)
+            gauge.labels(self.workload.scheme).set(value)
         has_lost = (
             earned.num_lost > _USUAL_LOSS * earned.num_delivered
             or drops.get(DropReason.STOPPED, 0) > _USUAL_LATE * earned.num_delivered

@@ -17,12 +17,12 @@ from vllm.config.poc import PocConfig
 from vllm.gonka.models import model_of
 from vllm.logger import init_logger
 from vllm.poc.agreement import Finding, Outcome
-from vllm.poc.service.challenges import Challenge, Scheme
 from vllm.poc.service.comparisons import Comparisons
 from vllm.poc.service.manager import NonceManager
 from vllm.poc.service.metrics import Metrics
 from vllm.poc.service.paths import Paths, from_path
 from vllm.poc.service.probes import Probes
+from vllm.poc.service.workloads import Scheme, Workload
 from vllm.v1.nonce import Path
 
 if TYPE_CHECKING:
@@ -119,12 +119,12 @@ class SelfCheck:
         return f", and is validated in one pass at thresholds from {3 * error:.2g}"
 
     async def after_round(
-        self, challenge: Challenge, results: Mapping[int, np.ndarray]
+        self, workload: Workload, results: Mapping[int, np.ndarray]
     ) -> Path | None:
         """Judge a round's sample. If it is bad, returns the path to `settle` from."""
-        scheme, path = challenge.scheme, challenge.way.path
+        scheme, path = workload.scheme, workload.way.path
         finding, gaps = await self._compare.delivered(
-            challenge, results, self._threshold(scheme)
+            workload, results, self._threshold(scheme)
         )
         for gap in gaps[np.isfinite(gaps)]:
             self._metrics.self_check_gaps[scheme].observe(gap)

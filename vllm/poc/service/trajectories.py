@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from vllm.poc.chain import NUM_POINTS
-from vllm.poc.service.challenges import DecodeChallenge
 from vllm.poc.service.confirmation import Compute
+from vllm.poc.service.workloads import DecodeWorkload
 from vllm.poc.validation import StatTest, Verdict, tally
 from vllm.v1.nonce import Path, Way
 
@@ -68,7 +68,7 @@ class Margins:
 
     def __init__(
         self,
-        challenge: DecodeChallenge,
+        workload: DecodeWorkload,
         claims: Claims,
         test: StatTest,
         compute: Compute,
@@ -78,7 +78,7 @@ class Margins:
         `recheck_within` of the threshold. With None, all run step by step only.
         """
         self._compute, self._recheck_within = compute, recheck_within
-        self._challenge = replace(challenge, claims=claims.points)
+        self._workload = replace(workload, claims=claims.points)
         self._claims, self._test = claims, test
         self._evidence = dict(claims.settled)
         self.unconfirmed = set(claims.points)
@@ -86,15 +86,15 @@ class Margins:
     async def run(self) -> Verdict:
         doubtful = list(self._claims.points)
         if (within := self._recheck_within) is not None:
-            challenge = replace(self._challenge, one_pass=True)
-            rows = await self._compute(challenge, doubtful)
+            workload = replace(self._workload, one_pass=True)
+            rows = await self._compute(workload, doubtful)
             await asyncio.to_thread(self._note, doubtful, rows)
             clear = abs(rows.max(-1) - self._test.dist_threshold) > within
             doubtful = [n for n, sure in zip(doubtful, clear, strict=True) if not sure]
-        return await self.run_on(self._challenge.way.path, doubtful)
+        return await self.run_on(self._workload.way.path, doubtful)
 
     async def run_on(self, path: Path, nonces: list[int]) -> Verdict:
-        rows = await self._compute(replace(self._challenge, way=Way(path)), nonces)
+        rows = await self._compute(replace(self._workload, way=Way(path)), nonces)
         if path is Path.PLAIN:
             self.unconfirmed.difference_update(nonces)
         await asyncio.to_thread(self._note, nonces, rows)

@@ -11,10 +11,10 @@ import numpy as np
 
 from vllm.fork.access import Access, State
 from vllm.logger import init_logger
-from vllm.poc.service.challenges import Challenge, Scheme
 from vllm.poc.service.errors import ComputeError
 from vllm.poc.service.paths import Paths
 from vllm.poc.service.selfcheck import SelfCheck
+from vllm.poc.service.workloads import Scheme, Workload
 from vllm.v1.nonce import Path
 
 logger = init_logger(__name__)
@@ -32,15 +32,15 @@ class Watch:
     ) -> None:
         self._check, self._paths = check, paths
         self._access, self._is_ready = access, is_ready
-        self._rounds: dict[Scheme, tuple[Challenge, Mapping[int, np.ndarray]]] = {}
+        self._rounds: dict[Scheme, tuple[Workload, Mapping[int, np.ndarray]]] = {}
         self._doubts: dict[Scheme, Path] = {}
         """For each scheme whose paths are to be tried again, the first to try."""
         self._has_work = asyncio.Event()
         self.task = asyncio.create_task(self._run())
 
-    def add_round(self, challenge: Challenge, sample: Mapping[int, np.ndarray]) -> None:
+    def add_round(self, workload: Workload, sample: Mapping[int, np.ndarray]) -> None:
         if sample:
-            self._rounds[challenge.scheme] = challenge, sample
+            self._rounds[workload.scheme] = workload, sample
             self._has_work.set()
 
     def doubt(self, scheme: Scheme) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from vllm.fork import detokenizers, pace
-from vllm.fork.logprobs.rows import Rows
+from vllm.fork.logprobs.rows import LogprobRows
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import SamplingParams
 from vllm.tokenizers import TokenizerLike
@@ -38,8 +38,10 @@ async def _detokenized(
         if stop := detokenizer.update(bare.token_ids[block], is_stop_token):
             break
     end = detokenizer.num_output_tokens()
-    flat: Any = bare.logprobs.flat if isinstance(bare.logprobs, Rows) else bare.logprobs
-    logprobs: Any = Rows(flat, tokenizer, 0, end)
+    flat: Any = (
+        bare.logprobs.flat if isinstance(bare.logprobs, LogprobRows) else bare.logprobs
+    )
+    logprobs: Any = LogprobRows(flat, tokenizer, 0, end)
     whole = replace(bare, text="".join([*texts, detokenizer.output_text]))
     whole.token_ids, whole.logprobs = bare.token_ids[:end], logprobs
     if stop:

@@ -11,7 +11,7 @@ from itertools import islice
 from math import inf
 from typing import Any
 
-from vllm.fork.commands.report import CommandError, Exit, Report, Rows, tell
+from vllm.fork.commands.report import CommandError, Exit, Report, Table, tell
 from vllm.gonka import audits
 from vllm.gonka.models import MODELS
 from vllm.poc.cli import verdicts
@@ -97,7 +97,7 @@ def _failure(result: Entry) -> str:
     ).format_map(result)
 
 
-def _audit_rows(verdict: Entry, ledger: Ledger) -> Rows:
+def _audit_rows(verdict: Entry, ledger: Ledger) -> Table:
     def counted(name: str) -> tuple[str, str]:
         return name, f"{verdict[name]:,} ({verdict[f'{name}_allowed']:,} allowed)"
 
@@ -131,7 +131,7 @@ def _standing(vote: Entry) -> str:
     return f"{start}: {', '.join(figures).format_map(vote)}"
 
 
-def _vote_rows(counts: Entry, ledger: Ledger) -> Rows:
+def _vote_rows(counts: Entry, ledger: Ledger) -> Table:
     def nearness(vote: Entry) -> float:
         return inf if vote["nearness"] is None else vote["nearness"]
 

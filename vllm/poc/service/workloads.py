@@ -48,8 +48,8 @@ def _request(
 
 
 @dataclass(frozen=True)
-class Challenge:
-    """The prefill scheme: everything but the nonce that decides a vector."""
+class Workload:
+    """A challenge of the prefill scheme, with the way that its nonces are run."""
 
     scheme: ClassVar = Scheme.PREFILL
 
@@ -61,16 +61,16 @@ class Challenge:
     way: Way = field(default_factory=Way)
 
     @staticmethod
-    def of(body: WorkRequest) -> "Challenge":
+    def of(body: WorkRequest) -> "Workload":
         params = body.params
         common = body.block_hash, body.public_key, params.seq_len, params.k_dim
         if params.decodes:
-            return DecodeChallenge(
+            return DecodeWorkload(
                 *common,
                 max_tokens=params.max_tokens,
                 per_nonce_reflection=body.per_nonce_reflection,
             )
-        return Challenge(*common, body.poc_stronger_rng)
+        return Workload(*common, body.poc_stronger_rng)
 
     @property
     def prompt_len(self) -> int:
@@ -109,7 +109,7 @@ class Challenge:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DecodeChallenge(Challenge):
+class DecodeWorkload(Workload):
     """The decode scheme. A result is a nonce's points or, given `claims`, margins."""
 
     scheme: ClassVar = Scheme.DECODE
