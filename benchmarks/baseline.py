@@ -74,7 +74,7 @@ class BaselineWorker:
         self.vectors: dict[str, list[torch.Tensor]] = {}
         self.whole_inputs: dict[str, torch.Tensor] = {}
         self.nonces: dict[str, Any] = {}
-        self.active, self.graph_stats = False, None
+        self.active, self.is_eager, self.graph_stats = False, True, None
 
     def begin_step(self, step: Any) -> bool:
         self.nonces |= step.poc or {}

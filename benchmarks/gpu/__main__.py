@@ -25,7 +25,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog="Flags after -- go to every vllm serve.",
     )
     add = parser.add_argument
-    add("part", nargs="?", choices=PARTS, help="by default both")
+    add("part", nargs="?", choices=PARTS, help="by default all")
     add("--cases", default="*", help="names or patterns, such as kernels,fp8-*")
     add("--out", type=Path, default=Path("gpu-report"), help="the report's folder")
     add("--jobs", type=values.count, help="cases of correctness to run at once")

@@ -7,33 +7,34 @@ all contenders can alternate.
 import asyncio
 import random
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
 
+import numpy as np
 import pytest
 from yarl import URL
 
-from benchmarks.engine import PROBE
 from benchmarks.timing import interleave, ratios
+from tests.gpu import lifelike
 from tests.gpu.cases import Order
 from tests.gpu.launch import KeptServer, side_by_side
 from tests.gpu.plugin import Found
-from tests.nullgpu.models import MINIMAX
 from tests.support.checks import NETWORK_DECODE, NETWORK_PREFILL
+from tests.support.oracle import vector
+from vllm.gonka import models
 from vllm.poc.cli import windows
 from vllm.poc.cli.client import PocClient
 from vllm.poc.cli.recording import Challenge
 
 pytestmark = pytest.mark.gpu(case="engine-speed")
 
-_MAX_LAYERS, _NUM_SEQUENCES, _STEP_TOKENS, _ROUNDS = 4, 256, 32_768, 3
+_MAX_LAYERS, _NUM_SEQUENCES, _STEP_TOKENS, _ROUNDS = 7, 256, 32_768, 3
 # A layer's weights and KV cache, and what else a server holds.
 _LAYER_GIB, _OTHER_GIB = 4, 9
 _FLAGS = (
     "--poc-batch-size=0",
-    *("--enable-poc", "--load-format=dummy", "--kv-cache-dtype=fp8"),
+    *("--enable-poc", *lifelike.FLAGS, "--kv-cache-dtype=fp8"),
     *("--max-model-len=2048", f"--max-num-seqs={_NUM_SEQUENCES}"),
     *(f"--max-num-batched-tokens={_STEP_TOKENS}", "--no-enable-prefix-caching"),
 )
@@ -42,11 +43,9 @@ _GRAPHS = (
     f"-cc.decode_cudagraph_capture_request_sizes=[1,32,128,{_NUM_SEQUENCES}]",
 )
 # The network's 185 s, shrunk as MiniMax's 62 layers are.
-_WINDOW_SECONDS = 12
-# Dummy weights send all of chat to the same few experts, while the decode scheme visits
-# every one. Upstream's random router gives both the same work.
-_ENV = {"VLLM_MOE_ROUTING_SIMULATION_STRATEGY": "uniform_random"}
-_ENV["POC_WINDOW"] = str(_WINDOW_SECONDS)
+_WINDOW_SECONDS = 21
+_ENV = {"POC_WINDOW": str(_WINDOW_SECONDS)}
+_RULES = models.MODELS["minimax"]
 _OURS = "mining"
 _TARGETS = {"plain prefill": "1.0", "plain decoding": "0.95"}
 
@@ -61,15 +60,17 @@ class Race(NamedTuple):
 
     def plain(self, seq_len: int, max_tokens: int) -> Callable[[], object]:
         rng = random.Random(0)
-        prompts = [rng.choices(range(3, 256), k=seq_len) for _ in range(_NUM_SEQUENCES)]
+        tokens = range(3, lifelike.VOCAB_SIZE)
+        prompts = [rng.choices(tokens, k=seq_len) for _ in range(_NUM_SEQUENCES)]
         body = self.graphs.completion(prompts, max_tokens, return_token_ids=False)
         return partial(self.graphs.ok, "/v1/completions", body)
 
-    def mine(self, server: KeptServer, worker: str = "ours", **shape: object) -> None:
+    def mine(self, server: KeptServer, worker: str = "ours", **shape: object) -> Any:
         if server is self.eager:
             server.rpc("use_worker", worker)
         mined = server.generate(range(_NUM_SEQUENCES), batch_size=0, **shape)
         assert len(mined) == _NUM_SEQUENCES, "some nonces gave no finite result"
+        return mined
 
     def run(self, scheme: str, contenders: Contenders, found: Found) -> float:
         """Returns the nonces that a job mines in a second."""
@@ -101,12 +102,11 @@ def race(order: Order) -> Iterator[Race]:
     room = order.machine.memory_gib / 2 - _OTHER_GIB
     if (num_layers := min(_MAX_LAYERS, int(room // _LAYER_GIB))) < 1:
         pytest.skip(f"two servers need {2 * (_LAYER_GIB + _OTHER_GIB)} GiB")
-    config = MINIMAX.config | {"num_hidden_layers": num_layers}
-    model = str(replace(MINIMAX, config=config).save())
+    model = lifelike.save(2 if order.machine.is_null else num_layers)
     flags = [*_FLAGS, f"--kv-cache-memory-bytes={300 * num_layers}M"]
     graphs, eager = (
         KeptServer(order, f"engine-speed.{label}", model, [*flags, *more], _ENV)
-        for label, more in [("graphs", _GRAPHS), ("eager", ["--enforce-eager", PROBE])]
+        for label, more in [("graphs", _GRAPHS), ("eager", ["--enforce-eager"])]
     )
     with side_by_side(graphs, eager):
         # The null GPU has no speed to measure, so it gets fewer rounds and steps.
@@ -116,6 +116,30 @@ def race(order: Order) -> Iterator[Race]:
 def test_start(race: Race, found: Found) -> None:
     found(f"{race.num_layers} layers, {_NUM_SEQUENCES} nonces a pass")
     race.graphs.name_kernels(found)
+
+
+def _agreement(title: str, gaps: Any, threshold: float, found: Found) -> None:
+    """A race counts only if the network would accept what the winner computed."""
+    share = np.mean(~(np.array(gaps) <= threshold))
+    found.figure(title, [float(gap) for gap in gaps], "")
+    found(f"{title}: {share:.1%} are beyond {threshold}", share < models.P_MISMATCH)
+
+
+def test_agreement(race: Race, order: Order, found: Found) -> None:
+    ours = race.mine(race.graphs, **NETWORK_PREFILL)
+    theirs = race.mine(race.eager, "baseline", **NETWORK_PREFILL)
+    gaps = [
+        np.linalg.norm(vector(a) - vector(b)) for a, b in zip(ours, theirs, strict=True)
+    ]
+    _agreement("distance from the baseline", gaps, _RULES.prefill_threshold, found)
+
+    shape = NETWORK_DECODE | ({"max_tokens": 4} if order.machine.is_null else {})
+    race.eager.rpc("use_worker", "ours")
+    ours = race.mine(race.graphs, decode=True, **shape)
+    test = {"dist_threshold": _RULES.decode_threshold}
+    verdict = race.eager.validate(ours, decode=True, stat_test=test, **shape)
+    gaps = [each["mismatch_margin_max"] for each in verdict["per_nonce"]]
+    _agreement("margin on the eager server", gaps, _RULES.decode_threshold, found)
 
 
 def time_prefill_scheme(race: Race, found: Found) -> None:
@@ -147,5 +171,6 @@ def time_decode_scheme(race: Race, order: Order, found: Found) -> None:
 
 
 def test_health(race: Race) -> None:
-    race.graphs.assert_alive()
-    race.eager.assert_alive()
+    for server in race.graphs, race.eager:
+        server.assert_alive()
+        assert {server.path("prefill"), server.path("decode")} == {"fast"}

@@ -38,6 +38,7 @@ PARTS = {
         Case("kernels", "tests/gpu/test_kernels.py", needs_gpu=False),
         Case("sm120", "tests/gpu/test_sm120.py"),
     ],
+    "launch": [Case("full-card", "tests/gpu/test_full_card.py")],
     "timings": [
         Case("engine-speed", "benchmarks/gpu/speed.py", 330),
         Case("kernel-speed", "benchmarks/gpu/kernels.py", 60),
