@@ -63,8 +63,10 @@ class KeptServer(Server):
         command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
         env = {**INSPECTED, **_QUICK_ENV, **env}
         if order.machine.has_gpu:
-            # With --kv-cache-memory-bytes, this only says how much must be free.
-            command += [*_QUICK_FLAGS, "--gpu-memory-utilization=0.02"]
+            command += _QUICK_FLAGS
+            if any(flag.startswith("--kv-cache-memory-bytes") for flag in flags):
+                # This then only says how much must be free.
+                command.append("--gpu-memory-utilization=0.02")
             if order.machine.capability >= _FIRST_FP8_CARD:
                 command.append("--moe-backend=triton")
         else:

@@ -24,16 +24,15 @@ from vllm.poc.cli.client import PocClient
 pytestmark = pytest.mark.gpu(case="full-card")
 
 _RULES = models.MODELS["minimax"]
-_SHARE, _MAX_LAYERS = 0.92, 14
+_MAX_LAYERS = 14
 # What a layer caches of one whole context, and all that is not a layer's.
-_CONTEXT_GIB, _OTHER_GIB = 0.4, 15
+_CONTEXT_GIB, _OTHER_GIB = 0.4, 21
 _FLAGS = (
     # A host's own, less the parsers, whose packages are too large for the kit.
     *("--max-model-len=180000", "--kv-cache-dtype=fp8", "--scheduling-policy=priority"),
     *lifelike.FLAGS,
     # FlashInfer would take minutes to compile.
     "--attention-backend=FLASH_ATTN",
-    f"--gpu-memory-utilization={_SHARE}",
     # The profile chooses this by a checkpoint's size, and there is no checkpoint.
     "--poc-step-tokens=32768",
 )
@@ -42,7 +41,7 @@ _SCHEMES = {"prefill": NETWORK_PREFILL, "decode": NETWORK_DECODE | {"decode": Tr
 
 @pytest.fixture(scope="module")
 def server(order):
-    room = _SHARE * order.machine.memory_gib - _OTHER_GIB
+    room = order.machine.memory_gib - _OTHER_GIB
     fitting = int(room // (lifelike.LAYER_GIB + _CONTEXT_GIB))
     if (num_layers := min(2 if order.machine.is_null else _MAX_LAYERS, fitting)) < 1:
         pytest.skip("the card holds no layer beside a step of 32,768 tokens")
