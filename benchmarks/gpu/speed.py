@@ -65,7 +65,7 @@ class Race(NamedTuple):
         body = self.graphs.completion(prompts, max_tokens, return_token_ids=False)
         return partial(self.graphs.ok, "/v1/completions", body)
 
-    def mine(self, server: KeptServer, worker: str = "ours", **shape: object) -> Any:
+    def mine(self, server: KeptServer, worker: str = "ours", /, **shape: object) -> Any:
         if server is self.eager:
             server.rpc("use_worker", worker)
         mined = server.generate(range(_NUM_SEQUENCES), batch_size=0, **shape)
