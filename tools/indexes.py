@@ -5,6 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+# A mirror that lacks a file may stay silent until it has fetched all of it.
+SILENT_SECONDS = 300
+
 
 def _pip_setting(name: str) -> str:
     """A pip option as pip finds it: the environment, then its files."""

@@ -26,7 +26,7 @@ def _say(message: str) -> None:
 
 def uv(*args: str | Path) -> None:
     """Run `uv pip` on the index that pip would use."""
-    env = dict(os.environ)
+    env = {"UV_HTTP_TIMEOUT": str(indexes.SILENT_SECONDS), **os.environ}
     if index := indexes.main_index():
         env["UV_DEFAULT_INDEX"] = index
     command = (sys.executable, "-m", "uv", "pip", *args)

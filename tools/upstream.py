@@ -24,6 +24,7 @@ def _download(project: str, version: str, suffix: str, folder: Path) -> Path:
         run(
             *(sys.executable, "-m", "pip", "download", "--no-deps", "-d", folder),
             *("--only-binary=:all:", f"{project}=={version}"),
+            f"--timeout={indexes.SILENT_SECONDS}",
             failure=f"cannot download {project} {version}",
         )
         return next(folder.iterdir())
@@ -37,6 +38,7 @@ def _download(project: str, version: str, suffix: str, folder: Path) -> Path:
         finder.add_index_url(url)
     for url in indexes.find_links():
         finder.add_find_links(url)
+    finder.session.timeout = indexes.SILENT_SECONDS  # type: ignore[attr-defined]
     try:
         for package in finder.find_all_packages(project, allow_yanked=True):
             if package.version == version and package.link.filename.endswith(suffix):

@@ -3,7 +3,11 @@
 import os
 import subprocess
 import sys
+import threading
+import time
 import zipfile
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
 
@@ -45,6 +49,23 @@ def test_a_wrong_hash_is_named_and_not_cached(local_index, tmp_path):
 def test_an_index_without_the_wheel_is_named(local_index):
     with pytest.raises(BuildError, match="your package index has no vllm"):
         upstream.wheel()
+
+
+@pytest.mark.slow
+def test_a_mirror_may_take_its_time_over_a_file(local_index, tmp_path, monkeypatch):
+    class Mirror(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if self.path.endswith(".tar.gz"):
+                time.sleep(11)  # By itself, unearth waits 10 s.
+            super().do_GET()
+
+    with HTTPServer(("127.0.0.1", 0), partial(Mirror, directory=tmp_path)) as mirror:
+        threading.Thread(target=mirror.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{mirror.server_port}/simple"
+        monkeypatch.setenv("PIP_INDEX_URL", url)
+        with pytest.raises(BuildError, match="wrong SHA-256"):
+            upstream.sdist()
+        mirror.shutdown()
 
 
 def test_a_missing_compiler_is_one_line_before_any_work(tmp_path):
