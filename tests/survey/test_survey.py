@@ -1,6 +1,5 @@
-"""The manual's list of refused classes is the survey's."""
+"""PoC's start-up checks, on some of upstream's real classes."""
 
-import re
 import subprocess
 import sys
 
@@ -17,13 +16,16 @@ ACCEPTED = {
     "DeepseekV4ForCausalLM": "built",
     "Glm5NextForConditionalGeneration": "built",
 }
+REFUSED = """
+    WhisperForConditionalGeneration DiffusionGemmaForBlockDiffusion
+    NemotronLabsDiffusionModel DoryForCausalLM IQuestLoopCoderForCausalLM
+    HrmTextForCausalLM Cosmos3EdgeForConditionalGeneration ZayaForCausalLM
+    MiMoForCausalLM Qwen4ExpForCausalLM Qwen4ExpForConditionalGeneration
+"""
 
 
-def test_the_survey_refuses_what_the_manual_lists():
-    section = (ROOT / "docs/support.md").read_text().split("## The survey")[1]
-    rows = re.findall(r"^\| (`.*`) \|", section.split("\n## ")[0], re.MULTILINE)
-    refused = re.findall(r"`(\w+)`", " ".join(rows))
-    assert len(refused) > 10
+def test_the_survey_refuses_what_the_protocol_cannot_run_on():
+    refused = REFUSED.split()
     command = [sys.executable, "-m", "tests.survey", *ACCEPTED, *refused]
     output = subprocess.check_output(command, cwd=ROOT, text=True)
     verdicts = dict(line.split("\t")[:2] for line in output.split("\n") if "\t" in line)
