@@ -82,8 +82,9 @@ check-patches: install
 pins: install
 	$(BIN)/python -m tools.patches pin
 
-# Plain vLLM with only the patches that make the CPU flavour run.
-stock:
+# Plain vLLM with only the patches that make the CPU flavour run. It takes the kernels
+# that `install` has compiled.
+stock: install
 	@POC_BUILD_STOCK=1 $(PYTHON) -m tools.install .venv-stock
 
 clean:

@@ -57,11 +57,11 @@ def receiver():
 
 
 def _serve_everything(model, env):
-    from tests.support.server import INSPECTED, ONE_PROCESS, UNCHECKED, Server
+    from tests.support.server import INSPECTED, ONE_PROCESS, SPAWNED, UNCHECKED, Server
 
     flags = [f"--enable-{name}" for name in ("poc", "perturb", "tinker", "replay")]
     # A check after one test's round would add its steps to those that the next counts.
-    env = env | INSPECTED | ONE_PROCESS | UNCHECKED
+    env = env | INSPECTED | ONE_PROCESS | SPAWNED | UNCHECKED
     flags += ["--block-size=32", "--poc-step-tokens=32", "--sampling-noise=philox"]
     flags += ["--perturb-members=3"]
     flags += ["--worker-extension-cls=tests.support.workers.Reseeding"]

@@ -35,7 +35,8 @@ def uv(*args: str | Path) -> None:
 
 def _uv_install(*args: str | Path) -> None:
     # Without bytecode, each of a server's processes takes twice as long to start.
-    uv("install", "-p", sys.executable, "--compile-bytecode", *args)
+    os.environ.setdefault("UV_COMPILE_BYTECODE", "1")
+    uv("install", "-p", sys.executable, *args)
 
 
 def _install(flavour: Flavour) -> None:

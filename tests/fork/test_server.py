@@ -16,7 +16,7 @@ from tests.gonka.release.gateway import assert_serves_what_the_gateway_passes
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.receiver import wait_until
-from tests.support.server import INSPECTED, ONE_PROCESS, Server
+from tests.support.server import INSPECTED, ONE_PROCESS, SPAWNED, Server
 from vllm.fork.commands.client import Client
 from vllm.parity import states
 from vllm.parity.client import Engine
@@ -131,7 +131,7 @@ def test_a_perturbation_has_a_body_limit(served):
 def managed(tiny_model):
     env = PROFILE | INSPECTED | ONE_PROCESS | {"VLLM_ENABLE_RESPONSES_API_STORE": "1"}
     flags = "--enable-perturb", "--served-model-name=name"
-    env |= {"VLLM_API_KEY": "", "VLLM_ENABLE_COHERE_API": "1"}
+    env |= SPAWNED | {"VLLM_API_KEY": "", "VLLM_ENABLE_COHERE_API": "1"}
     with Server(tiny_model("qwen3"), *flags, env=env, host=None) as server:
         server.model = "name"
         yield server
@@ -356,7 +356,8 @@ def test_it_exits_during_a_long_switch_and_with_a_stalled_client(managed):
 def test_it_exits_during_a_replay_under_pipeline_parallelism(tiny_model):
     # One pass would end before the signal came.
     flags = "--enable-replay", "--replay-mode=stepwise", "--pipeline-parallel-size=2"
-    with Server(tiny_model("qwen3"), *flags) as server, ThreadPoolExecutor() as pool:
+    server = Server(tiny_model("qwen3"), *flags, env=SPAWNED)
+    with server, ThreadPoolExecutor() as pool:
         replay = pool.submit(server.post, CHAT, replay_of(server, 900, max_tokens=901))
         wait_for_requests(server, 1)
         with exits_in_time(server, signal.SIGINT):
@@ -377,7 +378,7 @@ def test_a_server_that_only_renders_starts_under_the_profile(tiny_model):
 @pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_it_exits_while_the_engine_is_still_starting(tiny_model, number):
-    server = Server(tiny_model("qwen3"))
+    server = Server(tiny_model("qwen3"), env=SPAWNED)
 
     def freeze_the_engine():
         """It then loads for ever, as a large model seems to."""

@@ -11,7 +11,14 @@ import pytest
 from tests.support.data import ROOT
 from tests.support.processes import is_alive
 from tests.support.receiver import wait_until
-from tests.support.server import ONE_PROCESS, SHARED_CORES, SMALL, Server, free_port
+from tests.support.server import (
+    FORKED,
+    ONE_PROCESS,
+    SHARED_CORES,
+    SMALL,
+    Server,
+    free_port,
+)
 from vllm.fork.commands.report import CommandError, Exit
 from vllm.parity import cli, installs, prompts
 from vllm.parity.compare import Answer, compare
@@ -99,7 +106,7 @@ def test_the_table_shows_a_near_tie_which_passes_only_if_allowed(
 @pytest.mark.slow
 def test_the_fork_is_exact_in_every_state(parity, tiny_model, monkeypatch):
     for name, value in (
-        ONE_PROCESS | SHARED_CORES | {"GLOO_SOCKET_IFNAME": "lo"}
+        FORKED | ONE_PROCESS | SHARED_CORES | {"GLOO_SOCKET_IFNAME": "lo"}
     ).items():
         monkeypatch.setenv(name, value)
     events, serving = [], installs.serving
@@ -146,7 +153,7 @@ def fork(tiny_model):
 @pytest.fixture(scope="module")
 def stock(fork):
     with Server(
-        fork.model, "--block-size=32", env=ONE_PROCESS, bin_dir=STOCK
+        fork.model, "--block-size=32", env=FORKED | ONE_PROCESS, bin_dir=STOCK
     ) as server:
         yield server
 

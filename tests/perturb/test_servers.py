@@ -12,7 +12,14 @@ import torch
 from tests.perturb import checkpoints, low_rank
 from tests.perturb.client import PROMPT, checksums, put, put_recipe, recipe_of
 from tests.perturb.members import assert_match_merged, sample
-from tests.support.server import INSPECTED, ONE_PROCESS, Server
+from tests.support.server import (
+    FORKED,
+    INSPECTED,
+    LOGS_IMPORTS,
+    ONE_PROCESS,
+    SPAWNED,
+    Server,
+)
 from vllm.perturb.export import cli
 
 pytestmark = pytest.mark.slow
@@ -26,7 +33,7 @@ def mixed(tiny_model, tmp_path_factory):
     """A bfloat16 model, some of whose layers are FP8, with perturbation alone on."""
     folder = tmp_path_factory.mktemp("mixed") / "model"
     model = checkpoints.quantise(tiny_model("qwen3"), folder)
-    env = INSPECTED | ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}
+    env = INSPECTED | ONE_PROCESS | LOGS_IMPORTS
     flags = ["--enable-perturb", "--perturb-exclude", "*.q_norm.*", BFLOAT16]
     with Server(model, *flags, env=env) as server:
         yield server
@@ -69,7 +76,7 @@ def test_a_stored_base_commits_and_a_list_export_to_the_same_model(mixed, tmp_pa
     done = subprocess.run(
         [program, "perturb", "export", mixed.model, output, "--state=-"],
         input=recipe,
-        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"},
+        env=os.environ | FORKED | {"GLOO_SOCKET_IFNAME": "lo"},
         capture_output=True,
         text=True,
     )
@@ -85,7 +92,8 @@ def test_two_ranks_serve_the_same_model_as_one(server, tiny_model, tmp_path):
     model, terms = tiny_model("minimax_m2"), [A, B]
     flags = ["--enable-perturb", "--perturb-members=2", "--perturb-rank=2"]
     flags.append("--perturb-snapshot-seconds=0")
-    with Server(model, *flags, "--tensor-parallel-size=2", env=INSPECTED) as two:
+    flags.append("--tensor-parallel-size=2")
+    with Server(model, *flags, env=INSPECTED | SPAWNED) as two:
         base, start, unperturbed = (
             checksums(two),
             recipe_of(two),

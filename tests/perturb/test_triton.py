@@ -1,16 +1,13 @@
 """The Triton kernel without a GPU: interpreted, and compiled ahead of time."""
 
-import os
 import re
-import subprocess
-import sys
 
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tests.support.data import ROOT
+from tests.support import zygote
 from vllm.perturb.kernels import sign_triton
 from vllm.perturb.kernels import triton_kernels as kernels
 
@@ -20,14 +17,8 @@ CAPABILITIES = [80, 90, 100, 120]
 
 @pytest.mark.slow
 def test_the_interpreted_kernel_matches_its_twin():
-    # Triton reads the variable as it is imported, hence the new process.
-    command = [sys.executable, "-m", "pytest", "-q"]
-    command += [
-        f"tests/perturb/test_{name}.py" for name in ("kernels", "signs", "hooks")
-    ]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    names = "kernels", "signs", "hooks"
+    zygote.run_interpreted(*(f"tests/perturb/test_{name}.py" for name in names))
 
 
 @pytest.mark.parametrize(

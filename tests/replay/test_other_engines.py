@@ -25,7 +25,13 @@ from tests.replay.network import (
     top,
 )
 from tests.support import tiny_models
-from tests.support.server import INSPECTED, INTERPRETED, ONE_PROCESS, Server
+from tests.support.server import (
+    INSPECTED,
+    INTERPRETED,
+    LOGS_IMPORTS,
+    ONE_PROCESS,
+    Server,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -114,7 +120,7 @@ def test_reasoning_gates_the_grammar_and_a_flag_chooses_stepping(tiny_model, tmp
 
 
 def test_without_the_flags_replay_and_the_noise_are_absent(tiny_model, served, sampled):
-    env = ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}
+    env = ONE_PROCESS | LOGS_IMPORTS
     with Server(tiny_model("qwen3"), env=env) as server:
         body = chat(server, max_tokens=24)
         stock = answer(server, body)

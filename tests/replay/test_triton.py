@@ -1,24 +1,16 @@
 """The Triton kernels without a GPU: interpreted, and compiled ahead of time."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 
 from tests.poc.kernels.test_triton import ptx
-from tests.support.data import ROOT
+from tests.support import zygote
 from vllm.replay.kernels import triton_kernels as kernels
 
 pytestmark = pytest.mark.slow
 
 
 def test_the_interpreted_kernels_match_their_twins():
-    # Triton reads the variable as it is imported, hence the new process.
-    command = [sys.executable, "-m", "pytest", "-q", "tests/replay/test_kernels.py"]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    zygote.run_interpreted("tests/replay/test_kernels.py")
 
 
 @pytest.mark.parametrize(("capability", "dtype"), [(90, "fp32"), (120, "bf16")])

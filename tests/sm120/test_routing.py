@@ -1,24 +1,16 @@
 """The Triton kernels without a GPU: interpreted, and compiled ahead of time."""
 
-import os
-import subprocess
-import sys
-
 import pytest
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from tests.support.data import ROOT
+from tests.support import zygote
 from vllm.sm120 import routing
 
 
 def test_interpreted_kernels_match_their_twins_and_a_plain_layer():
-    # Triton reads the variable as it is imported, hence the new process.
-    command = [sys.executable, "-m", "pytest", "tests/sm120/interpreted_routing.py"]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    zygote.run_interpreted("tests/sm120/interpreted_routing.py")
 
 
 STEP = {"NUM_LOCAL": 128, "STEP": routing.SLOTS_PER_STEP}

@@ -6,10 +6,12 @@ import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack, suppress
+from importlib.metadata import version
 from pathlib import Path
 
 import requests
 
+from tests.support import zygote
 from tests.support.client import Client
 from tests.support.data import ROOT
 from tests.support.receiver import wait_until
@@ -32,10 +34,17 @@ _PATHS = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
 INSPECTED = {"VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": os.pathsep.join(_PATHS)}
 # The worker runs in the engine core's process, which saves a third of the start.
 ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-# For several ranks: its processes are forked, and so need not import vLLM again.
+# Its processes are forked, and so need not import vLLM again. A server that comes from
+# the zygote has this by default.
 FORKED = {"TESTS_FORK": "1"}
+# They are spawned, as a host's are, and so share no state that vLLM does not send them.
+SPAWNED = {"TESTS_FORK": "0"}
+# Python reads this as it starts, so such a server does not come from the zygote.
+LOGS_IMPORTS = FORKED | {"PYTHONPROFILEIMPORTTIME": "1"}
 # Upstream would bind each rank to cores of its own, and two are too few for that.
 SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+# Benchmarks, and checks on a card, start their servers as a host does.
+_IS_CPU_TEST = "PYTEST_VERSION" in os.environ and version("vllm").endswith(".cpu")
 
 
 class ServerExited(Exception):
@@ -58,6 +67,7 @@ class Server(Client):
     ):
         port = free_port()
         super().__init__(f"http://127.0.0.1:{port}", model, api_key)
+        is_ours = bin_dir is None
         bin_dir = Path(bin_dir or Path(sys.executable).parent)
         program, *rest = command or ["vllm", "serve", model, *SMALL]
         self._command = [
@@ -79,6 +89,12 @@ class Server(Client):
             **(env or {}),
         }
         self.log_path = Path(self._folder.name, "log")
+        self._uses_zygote = (
+            _IS_CPU_TEST
+            and is_ours
+            and program in ("vllm", "python")
+            and zygote.can_start(self._env)
+        )
 
     @property
     def log(self):
@@ -95,9 +111,13 @@ class Server(Client):
         with suppress(requests.RequestException):
             return requests.get(f"{self.url}/health", timeout=1).ok
 
-    def __enter__(self):
+    def _start(self):
+        if self._uses_zygote:
+            args = self._command[self._command[0].name == "python" :]
+            env = FORKED | self._env
+            return zygote.start(args, env, self._folder.name, self.log_path)
         with self.log_path.open("w") as log:
-            self.process = subprocess.Popen(
+            return subprocess.Popen(
                 self._command,
                 env=self._env,
                 cwd=self._folder.name,
@@ -105,6 +125,9 @@ class Server(Client):
                 stderr=log,
                 start_new_session=True,
             )
+
+    def __enter__(self):
+        self.process = self._start()
         self._tie = ExitStack()
         self._tie.enter_context(tied(self.process))
         try:

@@ -1,15 +1,12 @@
 """The three models' tokenizer modes and parsers, over a byte-level vocabulary."""
 
 import json
-import os
-import subprocess
-import sys
 import tarfile
 from pathlib import Path
 
 import transformers as hf
 
-from tests.support import tiny_models
+from tests.support import tiny_models, zygote
 from tools import upstream
 from tools.common import PIN
 
@@ -84,12 +81,5 @@ def run_front_end(jobs, folder, **env):
     files = folder / "jobs.json", folder / "results.json"
     files[0].write_text(json.dumps(jobs))
     script = Path(__file__).with_name("front_end.py")
-    done = subprocess.run(
-        [sys.executable, script, *files],
-        env=os.environ | {"VLLM_LOGGING_LEVEL": "ERROR"} | env,
-        cwd=folder,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, (done.stdout + done.stderr)[-3000:]
+    zygote.run(script, *files, env={"VLLM_LOGGING_LEVEL": "ERROR"} | env, cwd=folder)
     return json.loads(files[1].read_text())

@@ -14,7 +14,7 @@ from tests.poc.cli.conftest import encoded, unit_vectors
 from tests.support.client import CHALLENGE
 from tests.support.data import ROOT
 from tests.support.oracle import Oracle
-from tests.support.server import ONE_PROCESS, SMALL
+from tests.support.server import FORKED, ONE_PROCESS, SMALL
 from vllm.config.kernel import validate_moe_backend
 from vllm.entrypoints.common.cli_args import make_arg_parser
 from vllm.fork.commands.report import CommandError
@@ -249,7 +249,7 @@ def test_the_last_releases_state_resumes_with_its_window(poc, machine):
 @pytest.mark.slow
 def test_real_servers_are_measured_or_discarded(poc, tiny_model, save, monkeypatch):
     model = tiny_model("llama")
-    for name, value in (ONE_PROCESS | {"GLOO_SOCKET_IFNAME": "lo"}).items():
+    for name, value in (FORKED | ONE_PROCESS | {"GLOO_SOCKET_IFNAME": "lo"}).items():
         monkeypatch.setenv(name, value)
     reference = save("reference", Oracle(model).artifacts(range(32), **CHALLENGE))
     wrong = "--hf-overrides '{\"rms_norm_eps\": 10.0}'"

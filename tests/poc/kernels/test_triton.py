@@ -1,6 +1,5 @@
 """The Triton kernels without a GPU: interpreted, and compiled ahead of time."""
 
-import os
 import re
 import subprocess
 import sys
@@ -11,24 +10,15 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from tests.support import zygote
 from tests.support.data import ROOT
 from vllm.poc.kernels import triton_fused, triton_heads, triton_inputs
 from vllm.poc.kernels import triton_kernels as kernels
 
 
 def test_interpreted_kernels_match_their_twins():
-    # Triton reads the variable as it is imported, hence the new process.
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "tests/poc/kernels/test_against_twins.py",
-        "tests/poc/kernels/test_step_kernels.py",
-    ]
-    env = os.environ | {"TRITON_INTERPRET": "1"}
-    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+    names = "against_twins", "step_kernels"
+    zygote.run_interpreted(*(f"tests/poc/kernels/test_{name}.py" for name in names))
 
 
 def ptx(kernel, signature, constants, options, capability):

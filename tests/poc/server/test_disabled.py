@@ -3,12 +3,12 @@
 from tests.support import checks
 from tests.support.client import POW
 from tests.support.oracle import Oracle
-from tests.support.server import ONE_PROCESS, Server
+from tests.support.server import LOGS_IMPORTS, ONE_PROCESS, Server
 
 
 def test_no_process_loads_a_feature(tiny_model):
     model = tiny_model("llama")
-    with Server(model, env=ONE_PROCESS | {"PYTHONPROFILEIMPORTTIME": "1"}) as server:
+    with Server(model, env=LOGS_IMPORTS | ONE_PROCESS) as server:
         assert server.greedy(checks.PROMPT, 4) == Oracle(model).greedy(checks.PROMPT, 4)
         assert server.get(f"{POW}/status").status_code == 404
         assert "vllm:poc" not in server.get("/metrics").text

@@ -7,7 +7,7 @@ import pytest
 from tests.support import checks, restart, tiny_models
 from tests.support.oracle import Oracle
 from tests.support.receiver import wait_until
-from tests.support.server import FORKED, INSPECTED, INTERPRETED, Server
+from tests.support.server import INSPECTED, INTERPRETED, Server
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +23,7 @@ def running(tmp_path_factory):
     flags += [restart.FLAG, "--self-check=on"]
     flags += ["--poc-step-tokens=24", "--max-num-batched-tokens=32", "--block-size=32"]
     flags += ["--pipeline-parallel-size=2"]
-    env = FORKED | INSPECTED | INTERPRETED | {"TAPED_PIECES": "breakable"}
+    env = INSPECTED | INTERPRETED | {"TAPED_PIECES": "breakable"}
     with Server(model, *flags, env=env) as server:
         yield server
 

@@ -8,7 +8,13 @@ from tests.replay.network import REPLAY_FLAGS, assert_replays_and_audits
 from tests.support import checks, tiny_models, work
 from tests.support.oracle import Oracle
 from tests.support.receiver import wait_until
-from tests.support.server import FORKED, INSPECTED, INTERPRETED, ONE_PROCESS, Server
+from tests.support.server import (
+    INSPECTED,
+    INTERPRETED,
+    ONE_PROCESS,
+    SPAWNED,
+    Server,
+)
 
 pytestmark = pytest.mark.slow
 
@@ -88,9 +94,8 @@ def test_chat_and_poc_compile_once_each(tiny_model, receiver, family, worker, ar
 @pytest.mark.parametrize(
     ("family", "flags", "env"),
     [
-        # Its ranks are spawned, as a host's are.
-        ("minimax_m2", ["--tensor-parallel-size=2"], {}),
-        ("qwen3_moe", ["--pipeline-parallel-size=2", QUICK], FORKED | INTERPRETED),
+        ("minimax_m2", ["--tensor-parallel-size=2"], SPAWNED),
+        ("qwen3_moe", ["--pipeline-parallel-size=2", QUICK], INTERPRETED),
     ],
     ids=["tp", "pp-async-gpu-runner"],
 )
@@ -100,15 +105,16 @@ def test_model_split_over_two_ranks(tiny_model, receiver, family, flags, env):
         oracle = check(server, receiver)
         if family == "minimax_m2":
             work.assert_saves_work(server, products=4)
-        checks.assert_survives_preemption(server, oracle, seq_len=130 if env else 1000)
-        checks.assert_chain_survives_preemption(server, oracle, 12 if env else 100)
+        seq_len, max_tokens = (130, 12) if env is INTERPRETED else (1000, 100)
+        checks.assert_survives_preemption(server, oracle, seq_len)
+        checks.assert_chain_survives_preemption(server, oracle, max_tokens)
 
 
 @pytest.mark.parametrize("family", ["llama", "minimax_m2"])
 def test_data_parallel(tiny_model, receiver, family):
     args = ["--data-parallel-size=2", "--api-server-count=2", work.FLAG]
     # Being set lets the ranks share a NUMA node; being 0 leaves their threads unbound.
-    env = FORKED | INSPECTED | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    env = INSPECTED | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
     with Server(tiny_model(family), *POC, *args, env=env) as server:
         assert "so one API server runs" in server.log
         # One nonce leaves the other rank idle; with MoE it must still take part.

@@ -14,7 +14,7 @@ from tests.support import checks
 from tests.support.client import POW
 from tests.support.oracle import Oracle
 from tests.support.receiver import wait_until
-from tests.support.server import ONE_PROCESS, SMALL, Server
+from tests.support.server import ONE_PROCESS, SMALL, SPAWNED, Server
 
 INFERENCE_ROUTES = [
     "/v1/chat/completions",
@@ -31,7 +31,7 @@ def managed(model, module="vllm.poc.mlnode", **env):
     command = ["python", "-m", module, "--model", model, *SMALL, *IMAGE_FLAGS]
     command += ["--scheduling-policy", "priority"]
     env |= IMAGE_VARIABLES | {"POC_CALLBACK_INTERVAL_SEC": "600"}
-    return Server(model, command=command, env=ONE_PROCESS | env)
+    return Server(model, command=command, env=ONE_PROCESS | SPAWNED | env)
 
 
 @pytest.fixture(scope="module")

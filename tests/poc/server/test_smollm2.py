@@ -13,7 +13,7 @@ from tests.support.client import CHALLENGE, POW
 from tests.support.data import SMOLLM2, TOLERANCE
 from tests.support.oracle import Oracle, worst_distance
 from tests.support.receiver import wait_until
-from tests.support.server import Server
+from tests.support.server import SPAWNED, Server
 from vllm.poc.service.workloads import PLACEHOLDER_TOKEN
 
 MODEL = SMOLLM2["model"]
@@ -32,7 +32,7 @@ def server():
         "--num-gpu-blocks-override=34",
         f"--poc-step-tokens={STEP_TOKENS}",
         "--poc-callback-interval=0.2",
-        env={"OMP_NUM_THREADS": "2"},
+        env=SPAWNED | {"OMP_NUM_THREADS": "2"},
         api_key="secret",
     ) as running:
         yield running

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.client import POW
 from tests.support.receiver import wait_until
-from tests.support.server import INSPECTED, UNCHECKED, Server
+from tests.support.server import INSPECTED, SPAWNED, UNCHECKED, Server
 from vllm.fork.commands.launch import free_port
 
 pytestmark = pytest.mark.slow
@@ -28,7 +28,7 @@ def test_a_lost_node_is_reported_and_a_slow_one_is_not(tiny_model):
     flags = ["--enable-poc", "--pipeline-parallel-size=2", "--nnodes=2"]
     flags += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     flags += [f"--worker-extension-cls={__name__}.Slow"]
-    model, env = tiny_model("qwen3"), INSPECTED | UNCHECKED
+    model, env = tiny_model("qwen3"), INSPECTED | SPAWNED | UNCHECKED
     with (
         Headless(model, *flags, "--node-rank=1", "--headless", env=env) as second,
         Server(model, *flags, env=env) as first,

@@ -36,9 +36,11 @@ def _quicken_the_interpreter():
     interpreter.GridExecutor.__call__ = launch_afresh
 
 
+def _get_context(method=None, *, real=multiprocessing.get_context):
+    """On a CPU, upstream insists on spawning, and each process imports vLLM again."""
+    return real("fork" if os.environ.get("TESTS_FORK") == "1" else method)
+
+
+multiprocessing.get_context = _get_context
 if os.environ.get("TRITON_INTERPRET") == "1":
     _quicken_the_interpreter()
-# On a CPU, upstream insists on spawning, and each process then imports vLLM again.
-if os.environ.get("TESTS_FORK") == "1":
-    _FORK = multiprocessing.get_context("fork")
-    multiprocessing.get_context = lambda method=None: _FORK
