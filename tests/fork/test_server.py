@@ -276,7 +276,9 @@ def test_a_round_ends_the_gateways_calls_as_errors(managed):
 def test_every_other_route_says_that_a_round_cut_it_short(managed):
     response = {"model": "name", "input": "Hello", "max_output_tokens": 900}
     response |= {"temperature": 0, "ignore_eos": True}
-    message = LONG_CHAT | {"temperature": 0}
+    # This route has no `ignore_eos`, but the model never ends its answer to this.
+    message = LONG | {"messages": [{"role": "user", "content": "Count"}]}
+    message["temperature"] = 0
     scoring = {"query": "Hello", "items": ["there"], "label_token_ids": [70, 71]}
     whole = {
         "response": ("/v1/responses", response),
