@@ -7,9 +7,16 @@ import dataclasses
 import gc
 import multiprocessing
 import os
+import runpy
+from multiprocessing.process import BaseProcess
 
 # At the default of 700, collections take a seventh of the time to import vLLM.
 gc.set_threshold(50_000)
+
+# Python keeps frames in chunks of 16 KiB, and maps a new one at each call that crosses
+# a chunk's end. One oversized frame at the bottom gets a chunk with room for all above.
+for _start in runpy._run_code, BaseProcess._bootstrap:
+    _start.__code__ = _start.__code__.replace(co_stacksize=70_000)
 
 
 def _quicken_the_interpreter():
