@@ -66,7 +66,6 @@ class NonceManager:
         self.graphs: dict[str, int] = {}
         """The tokens in PoC's largest CUDA graph of each kind."""
         self.beacons: list[str] = []
-        self._num_replicas = 1
         self._engine = engine
         self._core: Any = engine.engine_core
         self._config = PocConfig.of(engine.vllm_config)
@@ -81,19 +80,15 @@ class NonceManager:
         self._handler = engine.output_handler
         self._handler.add_done_callback(self._on_engine_gone)
 
-    async def _ask_replicas(self, method: str) -> list[list[Any]]:
-        return await self._core.call_utility_all_async(
-            "collective_rpc", "poc_rpc", None, (method,)
-        )
-
     async def ask_ranks(self, method: str) -> list[Any]:
         """Call a method of `PocWorker` on every rank of every replica."""
-        return [reply for ranks in await self._ask_replicas(method) for reply in ranks]
+        replicas = await self._core.call_utility_all_async(
+            "collective_rpc", "poc_rpc", None, (method,)
+        )
+        return [reply for ranks in replicas for reply in ranks]
 
     async def survey(self) -> None:
-        replicas = await self._ask_replicas("survey")
-        self._num_replicas = len(replicas)
-        surveys = [survey for ranks in replicas for survey in ranks]
+        surveys = await self.ask_ranks("survey")
         self.decoding.learn(surveys)
         self.graphs = surveys[0]["graphs"]
         self.beacons = [survey["beacon"] for survey in surveys]
@@ -215,7 +210,7 @@ class NonceManager:
             await self._run(workload, nonces, table.put, len(nonces), None, place)
             return table.rows
 
-        replicas = range(self._num_replicas)
+        replicas = range(len(self._core.get_engine_ranks()))
         tasks = [asyncio.create_task(on(replica)) for replica in replicas]
         try:
             return np.stack(await asyncio.gather(*tasks))
