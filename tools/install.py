@@ -24,9 +24,9 @@ def _say(message: str) -> None:
     print(f"==> {message}", flush=True)
 
 
-def uv(*args: str | Path) -> None:
-    """Run `uv pip` on the index that pip would use."""
-    env = {"UV_HTTP_TIMEOUT": str(indexes.SILENT_SECONDS), **os.environ}
+def uv(*args: str | Path, **defaults: str) -> None:
+    """Run `uv pip` on the index that pip would use. The user's variables win."""
+    env = {"UV_HTTP_TIMEOUT": str(indexes.SILENT_SECONDS), **defaults, **os.environ}
     if index := indexes.main_index():
         env["UV_DEFAULT_INDEX"] = index
     command = (sys.executable, "-m", "uv", "pip", *args)
@@ -35,8 +35,7 @@ def uv(*args: str | Path) -> None:
 
 def _uv_install(*args: str | Path) -> None:
     # Without bytecode, each of a server's processes takes twice as long to start.
-    os.environ.setdefault("UV_COMPILE_BYTECODE", "1")
-    uv("install", "-p", sys.executable, *args)
+    uv("install", "-p", sys.executable, *args, UV_COMPILE_BYTECODE="1")
 
 
 def _install(flavour: Flavour) -> None:
