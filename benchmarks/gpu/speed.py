@@ -20,8 +20,8 @@ from tests.gpu import lifelike
 from tests.gpu.cases import Order
 from tests.gpu.launch import KeptServer, side_by_side
 from tests.gpu.plugin import Found
-from tests.support.checks import NETWORK_DECODE, NETWORK_PREFILL
-from tests.support.oracle import vector
+from tests.support.checks import NETWORK_PREFILL
+from tests.support.oracle import distances
 from vllm.gonka import models
 from vllm.poc.cli import windows
 from vllm.poc.cli.client import PocClient
@@ -42,8 +42,8 @@ _GRAPHS = (
     "-cc.prefill_cudagraph_capture_token_sizes=[1024]",
     f"-cc.decode_cudagraph_capture_request_sizes=[1,32,128,{_NUM_SEQUENCES}]",
 )
-# The network's 185 s, shrunk as MiniMax's 62 layers are.
-_WINDOW_SECONDS = 21
+# The network's window, shrunk as MiniMax's 62 layers are.
+_WINDOW_SECONDS = round(models.WINDOW_SECONDS * _MAX_LAYERS / 62)
 _ENV = {"POC_WINDOW": str(_WINDOW_SECONDS)}
 _RULES = models.MODELS["minimax"]
 _OURS = "mining"
@@ -109,7 +109,7 @@ def race(order: Order) -> Iterator[Race]:
         for label, more in [("graphs", _GRAPHS), ("eager", ["--enforce-eager"])]
     )
     with side_by_side(graphs, eager):
-        # The null GPU has no speed to measure, so it gets fewer rounds and steps.
+        # The null GPU has no speed to measure, so it gets fewer rounds.
         yield Race(graphs, eager, num_layers, 1 if order.machine.is_null else _ROUNDS)
 
 
@@ -128,12 +128,10 @@ def _agreement(title: str, gaps: Any, threshold: float, found: Found) -> None:
 def test_agreement(race: Race, order: Order, found: Found) -> None:
     ours = race.mine(race.graphs, **NETWORK_PREFILL)
     theirs = race.mine(race.eager, "baseline", **NETWORK_PREFILL)
-    gaps = [
-        np.linalg.norm(vector(a) - vector(b)) for a, b in zip(ours, theirs, strict=True)
-    ]
+    gaps = distances(ours, theirs)
     _agreement("distance from the baseline", gaps, _RULES.prefill_threshold, found)
 
-    shape = NETWORK_DECODE | ({"max_tokens": 4} if order.machine.is_null else {})
+    shape = lifelike.decode_shape(order.machine)
     race.eager.rpc("use_worker", "ours")
     ours = race.mine(race.graphs, decode=True, **shape)
     test = {"dist_threshold": _RULES.decode_threshold}
@@ -156,16 +154,16 @@ def time_prefill_scheme(race: Race, found: Found) -> None:
 
 
 def time_decode_scheme(race: Race, order: Order, found: Found) -> None:
-    seq_len = NETWORK_DECODE["seq_len"]
-    steps = 4 if order.machine.is_null else NETWORK_DECODE["max_tokens"]
-    mine = partial(race.mine, decode=True, seq_len=seq_len, max_tokens=steps)
+    shape = lifelike.decode_shape(order.machine)
+    seq_len, steps = shape["seq_len"], shape["max_tokens"]
+    mine = partial(race.mine, decode=True, **shape)
     contenders: Contenders = {
         _OURS: partial(mine, race.graphs),
         "plain decoding": race.plain(seq_len, steps + 1),
         "mining, eager": partial(mine, race.eager),
     }
     rate = race.run("decode scheme", contenders, found)
-    race.earn("decode scheme", rate, found, seq_len=seq_len, max_tokens=steps)
+    race.earn("decode scheme", rate, found, **shape)
     num_full = race.graphs.metric("vllm:poc_graph_steps_total", graph="full")
     assert num_full >= steps, "the decode steps ran without CUDA graphs"
 

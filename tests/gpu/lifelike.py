@@ -5,6 +5,7 @@ zeros faster than real numbers, and every path would agree on them.
 """
 
 import json
+import shutil
 import zlib
 from dataclasses import replace
 
@@ -13,6 +14,7 @@ import torch
 
 from benchmarks.probe import Probe
 from tests.nullgpu.models import MINIMAX
+from tests.support.checks import NETWORK_DECODE
 from tools.common import cache_dir, fingerprint, once
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
@@ -53,15 +55,18 @@ class Loader(DummyModelLoader):
                 tensor.data.normal_(0, width**-0.5, generator=rng)
 
 
+def decode_shape(machine):
+    """The network's, with fewer steps on the null GPU, which computes none of them."""
+    return NETWORK_DECODE | ({"max_tokens": 4} if machine.is_null else {})
+
+
 def save(num_layers):
     """A folder without weights, whose tokenizer knows every token of the model."""
     config = MINIMAX.config | {"num_hidden_layers": num_layers}
     source = replace(MINIMAX, config=config).save()
 
     def make(scratch):
-        (folder := scratch / "model").mkdir()
-        for file in source.iterdir():
-            (folder / file.name).write_bytes(file.read_bytes())
+        folder = shutil.copytree(source, scratch / "model")
         content = json.loads((source / "tokenizer.json").read_text())
         vocabulary = content["model"]["vocab"]
         vocabulary |= {each["content"]: each["id"] for each in content["added_tokens"]}

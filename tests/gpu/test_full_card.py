@@ -15,7 +15,7 @@ from yarl import URL
 from tests.gpu import lifelike
 from tests.gpu.launch import PATIENT_SECONDS, KeptServer, side_by_side
 from tests.replay import network
-from tests.support.checks import NETWORK_DECODE, NETWORK_PREFILL
+from tests.support.checks import NETWORK_PREFILL
 from tests.support.receiver import Receiver, wait_until
 from vllm.gonka import models
 from vllm.poc.cli import replaying
@@ -36,7 +36,6 @@ _FLAGS = (
     # The profile chooses this by a checkpoint's size, and there is no checkpoint.
     "--poc-step-tokens=32768",
 )
-_SCHEMES = {"prefill": NETWORK_PREFILL, "decode": NETWORK_DECODE | {"decode": True}}
 
 
 @pytest.fixture(scope="module")
@@ -61,12 +60,12 @@ def test_start(server, found):
         found(line)
 
 
-@pytest.mark.parametrize("scheme", _SCHEMES)
+@pytest.mark.parametrize("scheme", ["prefill", "decode"])
 def test_a_round(server, order, found, scheme):
     """It fills the steps or the cache, and is then judged as the network would."""
-    shape, goal = _SCHEMES[scheme], 2048
-    if order.machine.is_null:
-        shape, goal = shape | {"max_tokens": 4} if scheme == "decode" else shape, 8
+    shape, goal = NETWORK_PREFILL, 8 if order.machine.is_null else 2048
+    if scheme == "decode":
+        shape = lifelike.decode_shape(order.machine) | {"decode": True}
     with Receiver() as receiver, server.mining(url=receiver.url, **shape):
         wait_until(lambda: len(receiver.artifacts()) >= goal, PATIENT_SECONDS)
         mined = receiver.artifacts()

@@ -220,8 +220,12 @@ def vector(artifact):
     return np.frombuffer(base64.b64decode(artifact["vector_b64"]), "<f2").astype(float)
 
 
-def worst_distance(ours, theirs):
+def distances(ours, theirs):
     assert ours
     assert [a["nonce"] for a in ours] == [a["nonce"] for a in theirs]
     pairs = zip(ours, theirs, strict=True)
-    return np.max([np.linalg.norm(vector(a) - vector(b)) for a, b in pairs])
+    return [np.linalg.norm(vector(a) - vector(b)) for a, b in pairs]
+
+
+def worst_distance(ours, theirs):
+    return np.max(distances(ours, theirs))
