@@ -191,6 +191,12 @@ def test_the_core_settles_nonces_too(strict):
         admission.settle(nonce, strict.vllm_config)
 
 
+def refusal_of(frames):
+    refused, decoder = [], MsgpackDecoder(EngineCoreRequest)
+    assert wire.decode(decoder, frames, lambda *given: refused.extend(given)) is None
+    return refused
+
+
 @pytest.mark.parametrize(
     ("field", "value"), [("max_tokens", "many"), ("stop_token_ids", list(range(129)))]
 )
@@ -198,14 +204,11 @@ def test_an_undecodable_request_is_traced_to_its_client(processor, field, value)
     request = admit(processor, SamplingParams())
     request = msgspec.structs.replace(request, prompt_token_ids=None, client_index=3)
     setattr(request.sampling_params, field, value)
-    frames = MsgpackEncoder().encode(request)
-    with pytest.raises((msgspec.DecodeError, VLLMValidationError)) as caught:
-        MsgpackDecoder(EngineCoreRequest).decode(frames)
-    sender, error = wire.undecodable(frames, caught.value)
+    sender, error = refusal_of(MsgpackEncoder().encode(request))
     assert (sender.request_id, sender.client_index, error.parameter) == ("id", 3, field)
 
 
 def test_garbage_from_a_client_raises_nothing():
-    sender, error = wire.undecodable([b"\xc1"], ValueError("not MessagePack"))
+    sender, error = refusal_of([b"\xc1"])
     assert (sender.request_id, sender.client_index) == ("", 0)
-    assert "not MessagePack" in str(error)
+    assert "MessagePack data is malformed" in str(error)

@@ -78,3 +78,12 @@ def perturbed(tensors, steps, skip="_scale", block=None, dtype=None):
             served = tensor.dtype if "_scale" in name else (dtype or tensor.dtype)
             result[name] = (tensor.to(served).float() + delta).to(served)
     return result
+
+
+def with_its_tower(llava, folder):
+    """vLLM reads the names of published checkpoints, not those of Transformers."""
+    tensors = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): tensor
+        for name, tensor in read(llava).items()
+    }
+    return rewrite(llava, folder, tensors)

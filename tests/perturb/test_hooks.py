@@ -6,7 +6,6 @@ upstream's Triton ones, as on a GPU.
 
 import os
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -45,7 +44,7 @@ def activate(manager, terms):
         for t in terms
         if t
     }
-    manager.set_active_adapters(requests, SimpleNamespace(index_mapping=ids))
+    manager.begin_step(requests, ids)
 
 
 @pytest.fixture

@@ -154,12 +154,8 @@ def test_randopt_draws_one_randn_for_each_parameter(tiny_model):
 
 @slow
 def test_vision_encoders_move_only_when_asked(tiny_model, tmp_path):
-    # vLLM reads the names of published checkpoints, not those that Transformers saves.
-    tensors = {
-        name.replace("vision_tower.", "vision_tower.vision_model."): tensor
-        for name, tensor in checkpoints.read(tiny_model("llava")).items()
-    }
-    folder = checkpoints.rewrite(tiny_model("llava"), tmp_path / "llava", tensors)
+    folder = checkpoints.with_its_tower(tiny_model("llava"), tmp_path / "llava")
+    tensors = checkpoints.read(folder)
     assert Loaded(folder).coverage.touched == {n for n in tensors if "language" in n}
     loaded = Loaded(folder, visual=True)
     with left_as_found(loaded):

@@ -8,13 +8,16 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers as hf
 
 from tests.perturb import checkpoints, low_rank
 from tests.perturb.client import PROMPT, checksums, put, put_recipe, recipe_of
 from tests.perturb.members import assert_match_merged, sample
+from tests.support import tiny_models
 from tests.support.server import (
     FORKED,
     INSPECTED,
+    INTERPRETED,
     LOGS_IMPORTS,
     ONE_PROCESS,
     SPAWNED,
@@ -124,3 +127,44 @@ def test_two_ranks_serve_the_same_model_as_one(server, tiny_model, tmp_path):
         torch.testing.assert_close(checkpoints.read(output), merged, rtol=0, atol=1e-7)
         put_recipe(two, start)
         assert checksums(two) == base
+
+
+def test_experts_meet_the_members_of_other_replicas(tiny_model, tmp_path):
+    flags = ["--enable-perturb", "--perturb-members=2", "--api-server-count=1"]
+    flags += ["--data-parallel-size=2", "--enable-expert-parallel"]
+    env = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # The ranks may then share a NUMA node.
+    members = [{"seed": seed, "sigma": 0.004, "rank": 1} for seed in range(3)]
+    with Server(tiny_model("minimax_m2"), *flags, env=env) as server:
+        assert_match_merged(server, [*members, None], PROMPT[:12], 4, tmp_path / "all")
+        # The first replica is idle, but holds half of the experts.
+        server.headers["X-data-parallel-rank"] = "1"
+        assert_match_merged(server, members[:1], PROMPT[:12], 4, tmp_path / "one")
+
+
+def test_the_gpu_runner_serves_members_of_a_model_that_takes_images(
+    tiny_model, tmp_path
+):
+    model = checkpoints.with_its_tower(tiny_model("llava"), tmp_path / "model")
+    tokenizer = tiny_models.tokenizer()
+    image = tokenizer.convert_ids_to_tokens(255)
+    tokenizer.add_tokens([image], special_tokens=True)
+    hf.LlavaProcessor(
+        hf.CLIPImageProcessor(size=28, crop_size=28),
+        tokenizer,
+        patch_size=14,
+        image_token=image,
+    ).save_pretrained(model)
+    flags = ["--enable-perturb", "--perturb-members=1", "--max-model-len=32"]
+    flags += ["--max-num-batched-tokens=32"]
+    env = INTERPRETED | ONE_PROCESS | {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"}
+    with Server(str(model), *flags, env=env) as server:
+        base, moved, again = (
+            sample(server, term, PROMPT[:4], 1, echo=True)[1]
+            for term in (None, A, None)
+        )
+        assert (base - moved).abs().max() > 0.01
+        assert torch.equal(base, again)
+
+        adapter = {"lora_name": "policy", "lora_path": str(tmp_path)}
+        reply = server.post("/v1/load_lora_adapter", adapter)
+        assert "--perturb-members takes no LoRA adapters" in reply.text

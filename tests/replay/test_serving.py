@@ -18,7 +18,6 @@ from vllm.replay.service import planning
 from vllm.replay.service.serving import (
     PlannedRequest,
     ReplayChat,
-    _ForgivingParser,
     with_lowest_masked_ids,
 )
 from vllm.tokenizers.detokenizer_utils import convert_ids_list_to_tokens
@@ -87,10 +86,8 @@ def _calls(arguments):
     return lambda *_, **__: (None, None, [FunctionCall(name="f", arguments=arguments)])
 
 
-@pytest.mark.parametrize(
-    ("parse", "content"), [(_calls("{}"), ""), (_raises, "x"), (_calls("\ud83d"), "x")]
-)
-def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
+@pytest.fixture
+def handler():
     handler = ReplayChat.__new__(ReplayChat)
     vars(handler).update(
         response_role="assistant",
@@ -99,10 +96,18 @@ def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
         system_fingerprint=None,
         _include_reasoning_tokens_details=False,
         enable_auto_tools=False,
+        enable_force_include_usage=False,
         enable_log_outputs=False,
         enable_per_request_metrics=False,
         enable_prompt_tokens_details=False,
     )
+    return handler
+
+
+@pytest.mark.parametrize(
+    ("parse", "content"), [(_calls("{}"), ""), (_raises, "x"), (_calls("\ud83d"), "x")]
+)
+def test_text_that_breaks_the_parser_comes_back_unparsed(handler, parse, content):
     parser = SimpleNamespace(
         parse=parse, set_prompt_token_ids=len, count_reasoning_tokens=len
     )
@@ -122,11 +127,34 @@ def test_text_that_breaks_the_parser_comes_back_unparsed(parse, content):
     assert choice.logprobs.content[0].token == "9"
 
 
-@pytest.mark.parametrize("breaks", [_raises, lambda: DeltaMessage(content="\ud83d")])
-def test_a_stream_goes_on_unparsed_once_its_text_breaks_the_parser(breaks):
-    def parse_delta(delta_text, finished):
+def streamed(handler, request, breaks):
+    """The chunks of the answer "abc", from a parser that `breaks` on its "b"."""
+
+    def parse_delta(delta_text, **_):
         return breaks() if delta_text == "b" else DeltaMessage(reasoning=delta_text)
 
-    parser = _ForgivingParser(SimpleNamespace(parse_delta=parse_delta))
-    deltas = [parser.parse_delta(delta_text=text, finished=False) for text in "abc"]
-    assert [delta.content for delta in deltas] == [None, "b", "c"]
+    handler.parser_cls = SimpleNamespace(tool_parser_cls=None)
+    handler._make_parser = lambda *_: SimpleNamespace(parse_delta=parse_delta)
+
+    async def results():
+        for text in "abc":
+            output = CompletionOutput(0, text, [9], -1.0, [{9: Logprob(-1.0)}])
+            yield RequestOutput("id", None, [1], None, [output], finished=False)
+
+    async def read():
+        given = "id", "model", [], SimpleNamespace(), SimpleNamespace()
+        stream = handler.chat_completion_stream_generator_raw
+        return [chunk async for chunk in stream(request, results(), *given)]
+
+    return asyncio.run(read())[1:]  # The first only names the role.
+
+
+@pytest.mark.parametrize("breaks", [_raises, lambda: DeltaMessage(content="\ud83d")])
+def test_a_stream_goes_on_unparsed_once_its_text_breaks_the_parser(handler, breaks):
+    chunks = streamed(handler, planned([9], stream=True), breaks)
+    assert [chunk.choices[0].delta.content for chunk in chunks] == [None, "b", "c"]
+
+
+def test_an_ordinary_stream_reports_its_parsers_error(handler):
+    request = ChatCompletionRequest(messages=[], stream=True)
+    assert "not a tool call" in streamed(handler, request, _raises)[-1].error.message

@@ -33,12 +33,6 @@ _LIBRARIES = """
 # two has a zygote. The rest must be this process's.
 _KEYS = "TRITON_INTERPRET", "OMP_NUM_THREADS"
 _EARLY = "CUDA", "HF_", "LD_", "MALLOC_", "OMP_", "PYTHON", "TORCH", "TRITON_"
-# vLLM would set these before the libraries, or the engine's process, read them.
-_PRESET = {
-    "TORCHINDUCTOR_COMPILE_THREADS": "1",
-    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
-}
 _SET_CHILD_SUBREAPER = 36
 _LOCK = threading.Lock()
 
@@ -64,6 +58,13 @@ class Forked(psutil.Process):
             super().send_signal(number)
 
 
+def _preset():
+    """vLLM would set these before the libraries, or the engine's process, read them."""
+    from vllm.platforms.cpu_build import MALLOC_SETTINGS  # Not in the zygote itself.
+
+    return {"TORCHINDUCTOR_COMPILE_THREADS": "1", **MALLOC_SETTINGS}
+
+
 def can_start(env):
     names = {n for n in (*env, *os.environ) if n.startswith(_EARLY)}
     return all(env.get(n) == os.environ.get(n) for n in names - {*_KEYS, "PYTHONPATH"})
@@ -74,7 +75,7 @@ def _zygote(*variables):
     env = {name: value for name, value in os.environ.items() if name not in _KEYS}
     process = subprocess.Popen(
         [sys.executable, "-P", __file__],
-        env=env | _PRESET | dict(variables),
+        env=env | _preset() | dict(variables),
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         text=True,
@@ -87,7 +88,7 @@ def _zygote(*variables):
 def start(args, env, cwd, log):
     """Start `python *args`, a script or `-m MODULE`, in a session of its own."""
     assert can_start(env)
-    order = json.dumps([args, env | _PRESET, cwd, log], default=str)
+    order = json.dumps([args, env | _preset(), cwd, log], default=str)
     Path(log).write_bytes(b"")
     prctl = ctypes.CDLL(None).prctl
     with _LOCK:

@@ -68,6 +68,8 @@ class AdapterLoads:
         return load.salt if stamp in (load.stamp, {}) else random_uuid()
 
     def load(self, adapter: LoRARequest, executor: Any) -> bool:
+        if self._config.has_members:
+            raise ValueError("A server with --perturb-members takes no LoRA adapters")
         stamp, is_new = (
             _stamp(adapter),
             adapter.lora_int_id not in executor.list_loras(),

@@ -1,7 +1,7 @@
 """Refuse what cannot be sent to the engine core, which takes MessagePack."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -74,13 +74,21 @@ def _explain(error: Exception) -> VLLMValidationError:
     return Refusal(f"The engine could not decode the request: {error}")
 
 
-def undecodable(
-    frames: Sequence[bytestr], error: Exception
-) -> tuple[EngineCoreRequest, VLLMValidationError]:
-    """For undecodable frames: a stub request with the sender's ids, and the error.
+def decode(
+    decoder: MsgpackDecoder,
+    frames: Sequence[bytestr],
+    refuse: Callable[[EngineCoreRequest, VLLMValidationError], None],
+) -> EngineCoreRequest | None:
+    """The request in `frames`. If they hold none, their sender is refused."""
+    try:
+        return decoder.decode(frames)
+    except Exception as error:
+        refuse(_sender(frames), _explain(error))
+        return None
 
-    It never raises.
-    """
+
+def _sender(frames: Sequence[bytestr]) -> EngineCoreRequest:
+    """A stub request with those of the sender's ids that can be read."""
     request = EngineCoreRequest("", None, None, None, None, 0.0, None, None, None)
     with suppress(msgspec.DecodeError, RecursionError):
         values = MsgpackDecoder(list[msgspec.Raw]).decode(frames)
@@ -88,4 +96,4 @@ def undecodable(
         for field, kind in (("request_id", str), ("client_index", int)):
             if field in raw:
                 setattr(request, field, msgspec.msgpack.decode(raw[field], type=kind))
-    return request, _explain(error)
+    return request

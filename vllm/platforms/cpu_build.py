@@ -7,10 +7,15 @@ and upstream's AVX-512 libraries are installed too.
 
 import os
 import platform
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
 
+MALLOC_SETTINGS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 << 20),
+}
 _HAS_WIDE_LIBRARIES = find_spec("vllm._C_AVX512") is not None
 
 
@@ -31,9 +36,19 @@ def interprets_triton() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and find_spec("triton") is not None
 
 
-def lacks_16_bit_matmul() -> bool:
-    """This depends on the processor alone, since torch brings those kernels itself."""
-    return platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
+def linear_for(dtype: torch.dtype) -> Callable[..., torch.Tensor] | None:
+    """Our linear layer, where torch has no quick one for `dtype`.
+
+    This depends on the processor alone, since torch brings those kernels itself.
+    """
+    is_slow = (
+        platform.machine() == "x86_64" and not torch.cpu._is_avx512_bf16_supported()
+    )
+    if not is_slow or dtype not in (torch.bfloat16, torch.float16):
+        return None
+    from vllm.platforms.cpu_linear import widened_linear
+
+    return widened_linear
 
 
 def keep_freed_memory() -> None:
@@ -41,5 +56,5 @@ def keep_freed_memory() -> None:
 
     By default it returns them to the kernel, and every layer faults them in again.
     """
-    os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 << 20))
-    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(256 << 20))
+    for name, value in MALLOC_SETTINGS.items():
+        os.environ.setdefault(name, value)

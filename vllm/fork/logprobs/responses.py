@@ -12,10 +12,10 @@ from vllm.entrypoints.openai.responses.context import HarmonyContext, SimpleCont
 from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.openai.responses.streaming_events import _to_stream_logprobs
 from vllm.fork import responses
-from vllm.fork.logprobs import deferred, harmony, stand_ins
+from vllm.fork.logprobs import contexts, deferred, stand_ins
 from vllm.fork.logprobs.rows import LogprobRows
 from vllm.outputs import CompletionOutput
-from vllm.sampling_params import SamplingParams
+from vllm.sampling_params import RequestOutputKind, SamplingParams
 
 
 def _stand_in(key: int) -> list[Logprob]:
@@ -24,13 +24,6 @@ def _stand_in(key: int) -> list[Logprob]:
 
 def _delta_stand_in(key: int) -> list[Any]:
     return _to_stream_logprobs(_stand_in(key))
-
-
-class _Unkept(list[Any]):
-    """Upstream would read every position of an output into its context at once."""
-
-    def extend(self, _: Any) -> None:
-        pass
 
 
 class _Messages:
@@ -89,10 +82,9 @@ class Responses(responses.Responses):
         if not (deferred.is_on() and request.is_include_output_logprobs()):
             return False
         if isinstance(context, HarmonyContext):
-            harmony.read_lazily(context, params)
-        if is_simple := isinstance(context, SimpleContext):
-            context._accumulated_logprobs = _Unkept()
-        return is_simple
+            # A whole answer is then parsed as it arrives, as a stream is.
+            params.output_kind = RequestOutputKind.DELTA
+        return isinstance(context, SimpleContext)
 
     def _create_response_logprobs(
         self, token_ids: Sequence[int], logprobs: Any, *args: Any, **kwargs: Any
@@ -110,9 +102,9 @@ class Responses(responses.Responses):
         create = super()._create_harmony_logprobs
 
         def items(block: slice) -> Any:
-            return create(harmony.decoded(entries[block]), *args)
+            return create(contexts.decoded(entries[block]), *args)
 
-        if isinstance(entries, harmony.Message):
+        if isinstance(entries, contexts.Message):
             return stand_ins.listed(len(entries), items, _stand_in)
         return items(slice(None))
 

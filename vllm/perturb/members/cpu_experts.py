@@ -12,11 +12,11 @@ from torch.nn.functional import gelu, linear, silu
 
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
-from vllm.model_executor.layers.fused_moe.experts.lora_context import MoELoRAContext
 from vllm.model_executor.layers.fused_moe.experts.lora_experts_mixin import (
     LoRAExpertsMixin,
 )
 from vllm.utils.torch_utils import direct_register_custom_op
+from vllm.v1.experts_noise import ExpertsNoise
 
 _ACTIVATIONS: dict[MoEActivation, Callable[[torch.Tensor], torch.Tensor]] = {
     MoEActivation.SILU: silu,
@@ -57,10 +57,10 @@ direct_register_custom_op(
 
 
 class UnfusedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
-    _context: MoELoRAContext | None = None
+    _noise: ExpertsNoise | None = None
 
-    def set_lora_context(self, ctx: MoELoRAContext) -> None:
-        self._context = ctx
+    def set_lora_context(self, ctx: Any) -> None:
+        self._noise = ctx
 
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         """The weights stay as they were loaded."""
@@ -93,17 +93,15 @@ class UnfusedExperts(LoRAExpertsMixin, CPUUnquantizedExperts):
         expert_tokens_meta: Any,
         apply_router_weight_on_input: bool,
     ) -> None:
-        context, product = self._context, torch.ops.vllm.experts_linear
+        noise, product = self._noise, torch.ops.vllm.experts_linear
         experts = topk_ids if expert_map is None else expert_map[topk_ids]
         up = product(hidden_states, w1, self.w1_bias, experts)
-        if context is not None:
-            noise: Any = context.punica_wrapper
-            tokens = noise.tokens_of(context.local_token_lora_mapping)
-            noise.add_up(up, hidden_states, tokens, experts)
+        if noise is not None:
+            noise.add_up(up, hidden_states, experts, None)
         inner = self._activated(activation, up.flatten(0, 1))
         down = product(inner, w2, self.w2_bias, experts)
         if not apply_router_weight_on_input:
             down *= topk_weights.unsqueeze(-1)
-        if context is not None:
-            noise.add_down(down, inner, tokens, experts, topk_weights)
+        if noise is not None:
+            noise.add_down(down, inner, experts, topk_weights)
         output.copy_(down.sum(1))

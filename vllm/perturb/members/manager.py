@@ -1,8 +1,6 @@
 """Tell the layers which member each token of a step belongs to."""
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -19,12 +17,11 @@ from vllm.perturb.weights.loader import PerturbLoader
 from vllm.perturb.weights.weight import Weight
 from vllm.utils.torch_utils import async_tensor_h2d
 
-# The path of the adapters that upstream warms up and captures its graphs with.
-_WARM_UP_PATH = "/not/a/real/path"
+_NO_TOKENS = np.zeros((0, 2), np.int64)
 
 
 class MemberManager:
-    """It takes the place of upstream's LoRA manager, in either model runner."""
+    """A model runner's `members`. Such a runner has no LoRA manager."""
 
     def __init__(self, model: nn.Module, config: VllmConfig) -> None:
         loader = get_bound_model_loader(model)
@@ -66,7 +63,7 @@ class MemberManager:
             hooks.widen_logits(model)
         loader.weights.check_members = self.check_coverage
         loader.weights.rehook_members = self._hook_experts
-        self.remove_all_adapters()
+        self._show(_NO_TOKENS, is_active=False)
 
     def _site(self, weight: Weight) -> hooks.Site:
         flags = torch.from_numpy(self._flags[len(self._names)])
@@ -85,54 +82,31 @@ class MemberManager:
             name = self._names[has_run.argmin()]
             raise hooks.cannot_take(name, "the model reads it without its layer")
 
-    def set_active_adapters(
-        self, requests: Iterable[LoRARequest], mapping: Any
-    ) -> None:
-        """`mapping.index_mapping` has each token's adapter id, and 0 for the base."""
+    def begin_step(self, requests: Iterable[LoRARequest], ids: Sequence[int]) -> None:
+        """`ids` has each token's adapter id, and 0 for the base."""
         self._rows = {r: self._rows.get(r) or self._row(r) for r in requests}
-        self._flags[:, hooks.IS_ACTIVE] = bool(self._rows) or self._is_always_active
-        num_tokens = len(mapping.index_mapping) if self._rows else 0
+        if not self._rows:
+            return self._show(_NO_TOKENS, is_active=False)
+        members = sorted((r.lora_int_id, *row) for r, row in self._rows.items())
+        known = np.array([(0, 0, 0), *members], np.int64)
+        self._show(known[known[:, 0].searchsorted(ids), 1:], is_active=True)
+
+    def begin_dummy_step(self, has_members: bool) -> None:
+        """A warm-up or capture for members runs their kernels, which add nothing."""
+        self._show(_NO_TOKENS, is_active=has_members)
+
+    def _show(self, rows: np.ndarray, is_active: bool) -> None:
+        self._flags[:, hooks.IS_ACTIVE] = is_active or self._is_always_active
         # A graph also runs padding, which must not keep an earlier step's members.
-        table = np.zeros((max(num_tokens, self._num_filled), 2), np.int64)
-        if self._rows:
-            members = sorted((r.lora_int_id, *row) for r, row in self._rows.items())
-            known = np.array([(0, 0, 0), *members], np.int64)
-            places = known[:, 0].searchsorted(mapping.index_mapping)
-            table[:num_tokens] = known[places, 1:]
+        table = np.zeros((max(len(rows), self._num_filled), 2), np.int64)
+        table[: len(rows)] = rows
         if len(table):
             async_tensor_h2d(table, out=self._tokens[: len(table)])
-        self._num_filled = num_tokens
+        self._num_filled = len(rows)
 
     def _row(self, request: LoRARequest) -> tuple[int, int]:
-        if request.lora_path == _WARM_UP_PATH:
-            return 0, 0
         term = names.parse(request.lora_path)
         return token_row(term.seed, term.signed_sigma, self._rank)
-
-    # The rest of what the runners ask of a LoRA manager. There is nothing to keep.
-
-    def remove_all_adapters(self) -> None:
-        self.set_active_adapters((), None)
-
-    def dummy_lora_cache(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
-    def get_dummy_lora_warmup_rank(self, rank: int) -> int:
-        return rank
-
-    def add_dummy_lora(self, request: LoRARequest, rank: int) -> bool:
-        return True
-
-    def supports_tower_connector_lora(self) -> bool:
-        return False
-
-    def list_adapters(self) -> set[int]:
-        return set()
-
-    def add_adapter(self, _: LoRARequest | int) -> NoReturn:
-        raise ValueError("A server with --perturb-members takes no LoRA adapters")
-
-    remove_adapter = pin_adapter = add_adapter
 
 
 def _check_parallelism(config: VllmConfig) -> None:

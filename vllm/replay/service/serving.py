@@ -16,6 +16,9 @@ from vllm.entrypoints.openai.chat_completion.protocol import (
     ChatCompletionResponse,
     ChatCompletionStreamResponse,
 )
+from vllm.entrypoints.openai.chat_completion.stream_processor import (
+    ChatStreamProcessor,
+)
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.utils.api_utils import get_max_tokens
 from vllm.exceptions import VLLMClientError
@@ -25,7 +28,6 @@ from vllm.inputs import TextPrompt
 from vllm.logger import init_logger
 from vllm.logprobs import Logprob
 from vllm.outputs import RequestOutput
-from vllm.parser import Parser
 from vllm.renderers import TokenizeParams
 from vllm.renderers.inputs.preprocess import extract_prompt_len
 from vllm.replay.service import claim, deltas, planning, running
@@ -91,20 +93,19 @@ def _with_reasoning(request: ChatCompletionRequest) -> ChatCompletionRequest:
     return request.model_copy(update={"include_reasoning": True})
 
 
-class _ForgivingParser:
-    """Streams plain text from the point where the executor's text breaks the parser."""
+class StreamProcessor(ChatStreamProcessor):
+    """A replay streams plain text from where the executor's text breaks the parser."""
 
-    def __init__(self, parser: Parser) -> None:
-        self._parser = parser
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
         self._is_broken = False
+        if isinstance(self.request, PlannedRequest):
+            self.parse_delta = partial(self._forgivingly, self.parse_delta)
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._parser, name)
-
-    def parse_delta(self, delta_text: str, **kwargs: Any) -> DeltaMessage | None:
+    def _forgivingly(self, parse: Any, delta_text: str, **kwargs: Any) -> Any:
         if not self._is_broken:
             try:
-                delta = self._parser.parse_delta(delta_text=delta_text, **kwargs)
+                delta = parse(delta_text=delta_text, **kwargs)
                 if delta is not None:
                     delta.model_dump_json()  # Finds lone surrogates.
                 return delta
@@ -115,6 +116,8 @@ class _ForgivingParser:
 
 
 class ReplayChat(Chat):
+    stream_processor_cls = StreamProcessor
+
     async def create_chat_completion(
         self, request: ChatCompletionRequest, raw_request: Any = None
     ) -> AsyncGenerator[str, None] | ChatCompletionResponse | ErrorResponse:
@@ -234,11 +237,6 @@ class ReplayChat(Chat):
                 added = {"logprobs_mode": replay.mode} | (verdict if is_last else {})
                 chunk = chunk.model_copy(update=added)
             yield chunk
-
-    def _make_parser(self, request: ChatCompletionRequest, *args: Any) -> Any:
-        parser = super()._make_parser(request, *args)
-        is_streamed_replay = request.stream and isinstance(request, PlannedRequest)
-        return _ForgivingParser(parser) if is_streamed_replay else parser
 
     async def chat_completion_full_generator(  # type: ignore[override]
         self,

@@ -1,9 +1,21 @@
-"""Join the features to the samplers of both model runners."""
+"""Join the features to the workers, and to the samplers of both model runners."""
 
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
+
+
+class ForkWorker:
+    """What the API server may call on every worker, which inherits from this."""
+
+    def poc_rpc(self: Any, method: str) -> Any:
+        return getattr(self.model_runner.poc, method)()
+
+    def perturb_rpc(self, method: str, *args: Any) -> Any:
+        from vllm.perturb.weights.loader import serve_rpc
+
+        return serve_rpc(self, method, *args)
 
 
 def equip(sampler: Any, config: "VllmConfig") -> None:
@@ -18,6 +30,13 @@ def equip(sampler: Any, config: "VllmConfig") -> None:
         from vllm.replay.engine.noise import NetworkNoise
 
         sampler.noise = NetworkNoise(config, sampler)
+
+
+def profile_replays(runner: Any) -> None:
+    if runner.vllm_config.features.enable_replay:
+        from vllm.replay.engine.worker import profile
+
+        profile(runner)
 
 
 def score_replays(
