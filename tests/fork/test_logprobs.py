@@ -165,6 +165,21 @@ def test_every_route_scores_a_prompt_alike(served):
     assert reply["prompt_logprobs"] == close_to(expected)
 
 
+def test_a_plain_context_decodes_nothing_as_it_takes_an_output(monkeypatch):
+    request = SimpleNamespace(sampling_params=SamplingParams(logprobs=0))
+    with deferred.deferring():
+        rows = Processor.from_new_request(tiny_models.tokenizer(), request)
+    ids = np.full((NUM_TOKENS, 1), 40)
+    rows._update_sample_logprobs(
+        (ids, np.zeros(ids.shape, np.float32), ids[:, 0], None)
+    )
+    choice = CompletionOutput(0, "", ids[:, 0].tolist(), 0, rows.logprobs, None)
+    context = contexts.SimpleContext()
+    monkeypatch.delattr(LogprobRows, "_decode")
+    context.append_output(RequestOutput("id", None, [1], None, [choice], True))
+    assert context.final_output.outputs[0].logprobs is rows.logprobs
+
+
 def test_harmonys_context_decodes_nothing_until_the_reply_is_written(monkeypatch):
     """Harmony's vocabulary is not at hand, so the parser takes every token for text."""
     plain = SimpleNamespace(is_special_token=lambda token: False)

@@ -6,6 +6,9 @@ load keeps upstream's keys, which routers and other servers compute too.
 
 A worker also reads the folder unasked, after it has evicted the adapter. So between a
 change to the folder and the next load, the weights are unknown, and nothing is shared.
+
+A server with members has no place for an adapter, and is refused one here, before any
+worker is asked.
 """
 
 import hashlib

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 
-# With slots, a field that upstream begins to read or write is an error at start-up.
+# With slots, upstream cannot set a field that we would never read: the warm-up fails.
 @dataclass(slots=True)
 class ExpertsNoise:
     up: Callable[..., None] | None

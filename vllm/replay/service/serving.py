@@ -93,19 +93,17 @@ def _with_reasoning(request: ChatCompletionRequest) -> ChatCompletionRequest:
     return request.model_copy(update={"include_reasoning": True})
 
 
-class StreamProcessor(ChatStreamProcessor):
-    """A replay streams plain text from where the executor's text breaks the parser."""
+class _Forgiving:
+    """Gives plain text from the point where the executor's text breaks `parse`."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, parse: Callable[..., DeltaMessage | None]) -> None:
+        self._parse = parse
         self._is_broken = False
-        if isinstance(self.request, PlannedRequest):
-            self.parse_delta = partial(self._forgivingly, self.parse_delta)
 
-    def _forgivingly(self, parse: Any, delta_text: str, **kwargs: Any) -> Any:
+    def __call__(self, delta_text: str, **kwargs: Any) -> DeltaMessage | None:
         if not self._is_broken:
             try:
-                delta = parse(delta_text=delta_text, **kwargs)
+                delta = self._parse(delta_text=delta_text, **kwargs)
                 if delta is not None:
                     delta.model_dump_json()  # Finds lone surrogates.
                 return delta
@@ -113,6 +111,15 @@ class StreamProcessor(ChatStreamProcessor):
                 logger.warning("A replay goes on unparsed: %s", type(error).__name__)
                 self._is_broken = True
         return DeltaMessage(content=delta_text)
+
+
+class StreamProcessor(ChatStreamProcessor):
+    parse_delta: Any
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.parse_delta is not None and isinstance(self.request, PlannedRequest):
+            self.parse_delta = _Forgiving(self.parse_delta)
 
 
 class ReplayChat(Chat):
