@@ -1,8 +1,11 @@
 """A grammar that takes too long to compile is refused, and harms nothing else."""
 
+import mmap
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import Connection
 from unittest.mock import Mock
 
 import psutil
@@ -92,8 +95,9 @@ def test_the_core_gives_up_on_a_grammar_and_bounds_what_runs_on(monkeypatch):
 
 
 def hoard():
-    kept = b"x" * (200 << 20)
-    threading.Event().wait()
+    # Mapped, since malloc may reuse memory that this process has freed and still holds.
+    kept = mmap.mmap(-1, 200 << 20, mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+    time.sleep(30)
     return len(kept)
 
 
@@ -102,6 +106,9 @@ def test_a_helper_is_reused_until_it_takes_too_much_memory(monkeypatch):
     helpers = bounded.Helpers()
     pid = helpers.call(1000, os.getpid)
     assert helpers.call(1000, os.getpid) == pid != os.getpid()
+    # On a busy machine, the helper may run long before its parent does again.
+    send = Connection.send
+    monkeypatch.setattr(Connection, "send", lambda *a: (send(*a), time.sleep(1)))
     with pytest.raises(bounded.Overrun):
         helpers.call(1000, hoard)
     assert not psutil.pid_exists(pid)

@@ -64,14 +64,17 @@ class _Helper:
         theirs.close()
         return _Helper(pid, ours)
 
-    def wait(self, seconds: float) -> None:
+    def call(self, seconds: float, function: Callable[..., T], args: Any) -> T:
         """Memory is watched from here, as a library may catch a failed `malloc`."""
         process = psutil.Process(self.pid)
+        # Read before the helper starts, or what it has taken by then would not count.
         most_bytes = process.memory_info().rss + MAX_BYTES
+        self.pipe.send((seconds, function, args))
         deadline = time.monotonic() + seconds * _PATIENCE
         while not self.pipe.poll(_POLL_SECONDS):
             if time.monotonic() > deadline or process.memory_info().rss > most_bytes:
                 raise Overrun
+        return self.pipe.recv()
 
     def kill(self) -> None:
         self.pipe.close()
@@ -99,9 +102,7 @@ class Helpers:
         """`function` must not raise. It, its arguments and its result are pickled."""
         helper = self._take()
         try:
-            helper.pipe.send((seconds, function, args))
-            helper.wait(seconds)
-            result = helper.pipe.recv()
+            result = helper.call(seconds, function, args)
         except BaseException as error:
             helper.kill()
             if isinstance(error, EOFError | OSError | psutil.Error):
