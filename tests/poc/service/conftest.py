@@ -80,6 +80,9 @@ class PretendEngine:
 
     abort = abort_requests_async
 
+    def get_engine_ranks(self):
+        return [0]
+
     async def call_utility_all_async(self, method, *args):
         self.num_asking += 1
         await asyncio.to_thread(self.responds.wait)
