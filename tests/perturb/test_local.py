@@ -99,7 +99,7 @@ def test_what_would_go_wrong_is_refused(llm, weights):
     # A real adapter would stop the worker.
     with pytest.raises(VLLMValidationError, match="no member's name"):
         llm.generate([PROMPT], GREEDY, lora_request=LoRARequest("a", 1, "/adapter"))
-    assert llm.llm_engine.list_loras() == set()
+    assert len(llm.llm_engine.list_loras()) == 0
     llm.enqueue([PROMPT], GREEDY)
     with pytest.raises(Refusal, match="1 requests are unfinished"):
         weights.put([A])
