@@ -20,6 +20,7 @@ from tests.support.server import (
     INTERPRETED,
     LOGS_IMPORTS,
     ONE_PROCESS,
+    SHARED_NODE,
     SPAWNED,
     Server,
 )
@@ -132,9 +133,8 @@ def test_two_ranks_serve_the_same_model_as_one(server, tiny_model, tmp_path):
 def test_experts_meet_the_members_of_other_replicas(tiny_model, tmp_path):
     flags = ["--enable-perturb", "--perturb-members=2", "--api-server-count=1"]
     flags += ["--data-parallel-size=2", "--enable-expert-parallel"]
-    env = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}  # The ranks may then share a NUMA node.
     members = [{"seed": seed, "sigma": 0.004, "rank": 1} for seed in range(3)]
-    with Server(tiny_model("minimax_m2"), *flags, env=env) as server:
+    with Server(tiny_model("minimax_m2"), *flags, env=SHARED_NODE) as server:
         assert_match_merged(server, [*members, None], PROMPT[:12], 4, tmp_path / "all")
         # The first replica is idle, but holds half of the experts.
         server.headers["X-data-parallel-rank"] = "1"

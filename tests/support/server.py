@@ -43,6 +43,8 @@ SPAWNED = {"TESTS_FORK": "0"}
 LOGS_IMPORTS = FORKED | {"PYTHONPROFILEIMPORTTIME": "1"}
 # Upstream would bind each rank to cores of its own, and two are too few for that.
 SHARED_CORES = {"VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
+# For replicas. Being set lets them share a NUMA node; being 0 leaves threads unbound.
+SHARED_NODE = {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
 # Benchmarks, and checks on a card, start their servers as a host does.
 _IS_CPU_TEST = "PYTEST_VERSION" in os.environ and version("vllm").endswith(".cpu")
 

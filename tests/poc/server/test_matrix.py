@@ -12,6 +12,7 @@ from tests.support.server import (
     INSPECTED,
     INTERPRETED,
     ONE_PROCESS,
+    SHARED_NODE,
     SPAWNED,
     Server,
 )
@@ -113,8 +114,7 @@ def test_model_split_over_two_ranks(tiny_model, receiver, family, flags, env):
 @pytest.mark.parametrize("family", ["llama", "minimax_m2"])
 def test_data_parallel(tiny_model, receiver, family):
     args = ["--data-parallel-size=2", "--api-server-count=2", work.FLAG]
-    # Being set lets the ranks share a NUMA node; being 0 leaves their threads unbound.
-    env = INSPECTED | {"VLLM_CPU_SIM_MULTI_NUMA": "0"}
+    env = INSPECTED | SHARED_NODE
     with Server(tiny_model(family), *POC, *args, env=env) as server:
         assert "so one API server runs" in server.log
         # One nonce leaves the other rank idle; with MoE it must still take part.
